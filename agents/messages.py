@@ -1,0 +1,103 @@
+"""What passes between the orchestrator and a model."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class ToolCall(Frozen):
+    """A model's request for a call. `arguments` is its raw text, which may not be JSON."""
+
+    name: str
+    arguments: str = "{}"
+    id: str | None = None
+
+
+class CallMade(Frozen):
+    """A call that a sub-agent really made, whatever its answer claims."""
+
+    agent: str
+    tool: str
+    arguments: dict[str, Any]
+    ok: bool
+
+
+class Message(Frozen):
+    """One turn of a conversation. Call ids here are Counterfoil's own, unique in the conversation."""
+
+    role: Literal["user", "assistant", "tool"]
+    content: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    """On an assistant's message."""
+    reasoning: str = ""
+    provider_data: dict[str, Any] | None = None
+    """On an assistant's message: what its provider needs back unchanged."""
+    call_id: str | None = None
+    """On a tool's message: the call that it answers."""
+    calls_made: tuple[CallMade, ...] = ()
+    """On a delegation's result: the calls of the sub-agent and its own sub-agents."""
+    correction: bool = False
+    """On a user message: it asks for a valid typed answer, and is not a new prompt."""
+
+
+class ToolDefinition(Frozen):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class ModelRequest(Frozen):
+    instructions: str
+    messages: tuple[Message, ...]
+    tools: tuple[ToolDefinition, ...]
+    turn: int
+    """How many replies this agent has given, the session's earlier runs included."""
+    output_schema: dict[str, Any] | None = None
+    """The JSON Schema of the final answer, if the agent has an output type."""
+    conversation: str = ""
+    """Names this agent in this run, and no other."""
+
+
+class Usage(Frozen):
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+class ModelReply(Frozen):
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    usage: Usage = Usage()
+    stop: Literal["done", "length", "refusal"] = "done"
+    """Calls in a reply that stopped at the length limit, or in a refusal, are never run."""
+    provider_data: dict[str, Any] | None = None
+
+
+class ModelError(Exception):
+    """A model could not answer. A `retryable` failure is tried again, no sooner than `retry_after` seconds."""
+
+    def __init__(self, message: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+Emit = Callable[[Literal["text", "reasoning"], str], None]
+
+
+@runtime_checkable
+class Model(Protocol):
+    """All that a model adapter has to be."""
+
+    async def reply(self, request: ModelRequest, emit: Emit | None) -> ModelReply:
+        """Answer once, without retrying. `emit` takes pieces as they arrive; it is None if nobody listens."""
+        ...

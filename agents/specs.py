@@ -1,0 +1,57 @@
+"""Tools and agents as plain data: all that a decision may depend on, with no user code.
+
+These models are stored in the log, so their fields are part of the stored format.
+"""
+
+from typing import Any
+
+from counterfoil.agents.messages import Frozen
+from counterfoil.credentials import Constraint, Kind, Scope
+
+
+class RelatedSpec(Frozen):
+    relation: str
+    object: str
+    """A template such as `order:{order_id}`."""
+    lookup: bool = False
+
+
+class ApprovalSpec(Frozen):
+    permission: str
+    requires: tuple[RelatedSpec, ...] = ()
+    unless: dict[str, Constraint] = {}
+    """No approval is needed when there are constraints here and all of them hold."""
+    expires_seconds: float
+    allow_self: bool = False
+
+
+class ToolSpec(Frozen):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    kinds: dict[str, Kind]
+    """Every argument, with the kind of its value (of its items, for a list)."""
+    permission: str | None = None
+    requires: tuple[RelatedSpec, ...] = ()
+    """The tool's own requirements and the guards that apply to it."""
+    public: bool = False
+    read_only: bool = False
+    idempotent: bool = False
+    approval: ApprovalSpec | None = None
+    result_fields: tuple[str, ...] = ()
+    """Dotted paths of the declared result fields; none for a scalar."""
+
+
+class AgentSpec(Frozen):
+    name: str
+    description: str = ""
+    instructions: str | None = ""
+    """None when they are a function of the user, and so are recorded per run."""
+    tools: tuple[str, ...] = ()
+    delegates: tuple[str, ...] = ()
+    permission: str | None = None
+    requires: tuple[RelatedSpec, ...] = ()
+    scope: Scope | None = None
+    output_schema: dict[str, Any] | None = None
+    max_history: int | None = None
+    """The most messages of a session's earlier runs that a request holds."""
