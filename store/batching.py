@@ -1,0 +1,78 @@
+"""Serves at once all the callers who arrived while the last batch was under way."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context
+from typing import Generic, TypeVar
+
+from counterfoil.store.errors import StoreError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Batcher(Generic[Item, Result]):
+    """Runs `serve` in a task of its own, so cancelling a caller never interrupts the database.
+
+    No item joins a batch that has begun. One that is cancelled before its batch begins is dropped.
+    """
+
+    def __init__(
+        self, serve: Callable[[list[Item]], Awaitable[Sequence[Result | Exception]]], capacity: int
+    ) -> None:
+        self._serve = serve
+        self._capacity = capacity
+        self._waiting: deque[tuple[Item, int, asyncio.Future[Result]]] = deque()
+        self._task: asyncio.Task[None] | None = None
+
+    def submit(self, item: Item, weight: int = 1) -> asyncio.Future[Result]:
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[Result] = loop.create_future()
+        self._waiting.append((item, weight, future))
+        if self._task is None or self._task.done():
+            self._task = loop.create_task(self._run(), context=Context())
+        return future
+
+    async def drain(self) -> None:
+        if self._task and not self._task.done():
+            await asyncio.wait([self._task])
+
+    def _take(self) -> dict[asyncio.Future[Result], Item]:
+        batch, room = {}, self._capacity
+        while self._waiting and room > 0:
+            item, weight, future = self._waiting.popleft()
+            if not future.done():
+                batch[future] = item
+                room -= weight
+        return batch
+
+    async def _run(self) -> None:
+        while batch := self._take():
+            results: Sequence[Result | Exception]
+            try:
+                results = await self._serve(list(batch.values()))
+            except StoreError as error:
+                results = [_own_copy(error) for _ in batch]
+            except Exception as error:
+                results = [error] * len(batch)
+            except BaseException:
+                while batch:
+                    for future in batch:
+                        future.cancel()
+                    batch = self._take()
+                raise
+            for future, result in zip(batch, results, strict=True):
+                if future.done():
+                    continue
+                if isinstance(result, Exception):
+                    future.set_exception(result)
+                else:
+                    future.set_result(result)
+
+
+def _own_copy(error: StoreError) -> StoreError:
+    """One exception raised in many tasks would collect all their tracebacks."""
+    copy = StoreError(*error.args)
+    copy.__cause__ = error.__cause__
+    return copy

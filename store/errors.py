@@ -1,0 +1,19 @@
+"""What a store raises."""
+
+
+class StoreError(Exception):
+    """The store could not do what was asked. The message gives the cause and the fix."""
+
+
+class Conflict(StoreError):
+    """A stream's head was not the one that an append named, so nothing of that call was written."""
+
+
+class Damaged(StoreError):
+    """A stream holds rows past its own head, which only an edit from outside can cause."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__(
+            f"A stream in {location} has records past its head, so it was edited from outside. "
+            "Nothing was written. Restore the store from a backup."
+        )

@@ -1,0 +1,89 @@
+"""The values that go into a store and come out of it, and the two hashes of its format."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import NamedTuple
+
+Label = tuple[str, str]
+
+
+class Head(NamedTuple):
+    """Where a stream ends: its last record's number, counted from 1, and hash."""
+
+    seq: int
+    hash: bytes
+
+
+EMPTY = Head(0, bytes(32))
+
+
+def chain(head: Head, body: bytes) -> Head:
+    """The head that a stream has once `body` follows `head`."""
+    return Head(head.seq + 1, sha256(head.hash + body).digest())
+
+
+def label_digest(label: Label) -> bytes:
+    """What the index holds for a label: 12 bytes, whatever the text and however long."""
+    key, value = label
+    return sha256(f"{len(key)}:{key}{value}".encode(errors="surrogatepass")).digest()[:12]
+
+
+class Entry(NamedTuple):
+    """A record to be written, with the labels that `Store.find` will know it by."""
+
+    body: bytes
+    labels: tuple[Label, ...] = ()
+
+
+class Append(NamedTuple):
+    """Entries for one stream, to be written only if its head is still `after`.
+
+    `at` is in epoch seconds. `seal` is kept with the new head, in place of the last one. `state` replaces
+    the stream's unless it is None. `labels` join those of the stream as a whole.
+    """
+
+    stream: str
+    after: Head
+    entries: Sequence[Entry]
+    at: float
+    seal: bytes | None = None
+    state: str | None = None
+    labels: Sequence[Label] = ()
+
+
+class Record(NamedTuple):
+    stream: str
+    seq: int
+    body: bytes
+    hash: bytes
+
+
+class Page(NamedTuple):
+    """Records of a stream, with its head, seal and state at the same instant. None of it is verified."""
+
+    records: list[Record]
+    head: Head
+    seal: bytes | None
+    state: str | None
+
+
+class StreamInfo(NamedTuple):
+    name: str
+    head: Head
+    seal: bytes | None
+    state: str | None
+    created_at: float
+    updated_at: float
+    cursor: int
+
+
+class Found(NamedTuple):
+    record: Record
+    cursor: str
+
+
+class Labels(NamedTuple):
+    """The `label_digest`s indexed for a stream as a whole, and by `seq` for its events that have any."""
+
+    stream: set[bytes]
+    events: dict[int, set[bytes]]

@@ -1,0 +1,265 @@
+"""The store's public face: checks what it is given, groups commits, and leaves the rest to a database."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Self
+
+from counterfoil.store.batching import Batcher
+from counterfoil.store.changes import Call, prepare, storable
+from counterfoil.store.database import Chunk, Database
+from counterfoil.store.errors import Damaged, StoreError
+from counterfoil.store.location import parse
+from counterfoil.store.locks import Lock, lock_key
+from counterfoil.store.records import (
+    EMPTY,
+    Append,
+    Found,
+    Head,
+    Label,
+    Labels,
+    Page,
+    StreamInfo,
+    label_digest,
+)
+from counterfoil.store.sqlite import SQLite
+
+GROUP_BYTES = 4 * 2**20
+MAX_LIMIT = 2**32
+MAX_SEARCH_LABELS = 32
+
+_LABELS = """
+SELECT 0, digest FROM counterfoil_stream_labels WHERE stream = ({id})
+UNION ALL SELECT seq, digest FROM counterfoil_event_labels WHERE stream = ({id})
+"""
+
+
+class Store:
+    """Append-only streams in a SQLite file, in memory, or in PostgreSQL.
+
+    `timeout` is how many seconds to wait for a locked database, or for a server to come back.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        read_only: bool = False,
+        create: bool = True,
+        timeout: float = 30.0,
+    ) -> None:
+        self.location, self.path, self._url = parse(location)
+        self.read_only = read_only
+        self._create, self._timeout = create, timeout
+        self._database: Database | None = None
+        self._opening, self._writing = asyncio.Lock(), asyncio.Lock()
+        self._commits: Batcher[Call, None]
+
+    def __repr__(self) -> str:
+        return f"Store({self.location!r})"
+
+    async def __aenter__(self) -> Self:
+        return await self.open()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def open(self) -> Self:
+        """Connect, and create or upgrade the tables if need be. Does nothing to an open store."""
+        async with self._opening:
+            if self._database is None:
+                database = self._choose()
+                try:
+                    await database.open(create=self._create)
+                except BaseException:
+                    await asyncio.shield(database.close())
+                    raise
+                self._commits = Batcher(partial(self._commit, database), GROUP_BYTES)
+                self._database = database
+        return self
+
+    def _choose(self) -> Database:
+        if self._url is None:
+            return SQLite(self.path, self.location, read_only=self.read_only, timeout=self._timeout)
+        try:
+            from counterfoil.store.postgres import PostgreSQL
+        except ModuleNotFoundError as error:
+            raise StoreError(
+                'PostgreSQL needs asyncpg. In a checkout of Counterfoil, run: pip install ".[postgres]"'
+            ) from error
+        return PostgreSQL(self._url, self.location, read_only=self.read_only, timeout=self._timeout)
+
+    async def close(self) -> None:
+        """Finish the appends under way, release this handle's locks and disconnect."""
+        database, self._database = self._database, None
+        if database:
+            await asyncio.shield(_finish(self._commits, database))
+
+    @property
+    def _db(self) -> Database:
+        if self._database is None:
+            raise StoreError(f"The store at {self.location} is not open. Use `async with`, or await open().")
+        return self._database
+
+    def _writable(self) -> Database:
+        if self.read_only:
+            raise StoreError(f"{self.location} was opened read-only. Open it without read_only to write.")
+        return self._db
+
+    @property
+    def id(self) -> str:
+        """Random, made when the store was created, and kept by `copy`."""
+        return self._db.id
+
+    async def append(self, *appends: Append) -> None:
+        """Write all of the appends durably, or none of them.
+
+        Raises `Conflict` if a stream's head isn't its append's `after`. A cancelled call may still land.
+        """
+        self._writable()
+        await self._commits.submit(*prepare(appends, replaces=False))
+
+    async def replace(self, *appends: Append) -> None:
+        """Like `append`, but each stream first loses all its records and labels, and restarts at `EMPTY`."""
+        self._writable()
+        await self._commits.submit(*prepare(appends, replaces=True))
+
+    async def _commit(self, database: Database, calls: list[Call]) -> Sequence[StoreError | None]:
+        async with self._writing:
+            try:
+                return await database.commit(calls)
+            except Damaged:
+                return [await _commit_alone(database, call) for call in calls]
+
+    async def scrub(self) -> None:
+        """Clear out what `replace` deleted. On SQLite this rewrites the whole file, while appends wait."""
+        database = self._writable()
+        async with self._writing:
+            await database.scrub()
+
+    async def read(self, stream: str, after: int = 0) -> Page:
+        """The records whose `seq` is above `after`. A stream that doesn't exist reads as an empty one."""
+        db = self._db
+        if not storable(stream):
+            return Page([], EMPTY, None, None)
+        return await db.read(stream, max(0, min(after, 2**63 - 1)))
+
+    async def head(self, stream: str) -> Head:
+        """Reflects every append that had returned, in any process, when this was called."""
+        db = self._db
+        return await db.head(stream) if storable(stream) else EMPTY
+
+    async def heads(self, streams: Iterable[str]) -> dict[str, Head]:
+        """The `head` of each stream."""
+        heads = dict.fromkeys(streams, EMPTY)
+        return heads | await self._db.heads([*filter(storable, heads)])
+
+    async def streams(
+        self,
+        prefix: str,
+        *,
+        labels: Iterable[Label] = (),
+        states: Iterable[str] = (),
+        since: float | None = None,
+        until: float | None = None,
+        before: int | None = None,
+        limit: int = 100,
+    ) -> list[StreamInfo]:
+        """Streams with all of `labels` and any of `states`, created in [since, until), newest first."""
+        from counterfoil.store import search
+
+        db, wanted = self._db, set(states)
+        if not storable(prefix):
+            return []
+        choices: Sequence[str | None] = [*filter(storable, wanted)] if wanted else [None]
+        return await search.streams(
+            db, prefix, _digests(labels), choices, since, until, before, _limit(limit)
+        )
+
+    async def find(
+        self,
+        labels: Iterable[Label],
+        *,
+        stream_labels: Iterable[Label] = (),
+        since: float | None = None,
+        until: float | None = None,
+        before: str | None = None,
+        limit: int = 100,
+    ) -> list[Found]:
+        """Events with all of `labels`, in streams with all of `stream_labels`, newest first."""
+        from counterfoil.store import search
+
+        if not (digests := _digests(labels)):
+            raise StoreError("Events are found by their labels. Give at least one, or use read().")
+        return await search.events(
+            self._db, digests, _digests(stream_labels), since, until, before, _limit(limit)
+        )
+
+    async def labels(self, stream: str) -> Labels:
+        """What is indexed for a stream, to compare with the `label_digest`s of what should be."""
+        db = self._db
+        mark = "?1" if db.dialect == "sqlite" else "$1"
+        query = _LABELS.format(id=f"SELECT id FROM counterfoil_streams WHERE name = {mark}")
+        by_seq: dict[int, set[bytes]] = {}
+        for seq, digest in await db.fetch(query, [stream]) if storable(stream) else []:
+            by_seq.setdefault(seq, set()).add(digest)
+        return Labels(by_seq.pop(0, set()), by_seq)
+
+    async def try_lock(self, name: str) -> Lock | None:
+        """Take a lock that excludes all handles in all processes, this one too. None if it is taken."""
+        db = self._writable()
+        key = lock_key(db.id, name)
+        return Lock(name, partial(db.unlock, key)) if await db.try_lock(key) else None
+
+
+async def copy(source: Store, target: Store, progress: Callable[[int, int], object] | None = None) -> None:
+    """Make an empty `target` the same as `source` is now, id included. If interrupted, it stays empty.
+
+    `progress` is called with the number of records copied and their total.
+    """
+    origin, destination = source._db, target._writable()
+    if origin.id == destination.id:
+        raise StoreError(f"{target.location} is this store or a copy of it already. Copy into a new store.")
+    [(total,)] = await origin.fetch("SELECT count(*) FROM counterfoil_events")
+
+    async def reported(chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
+        done = 0
+        async for table, rows in chunks:
+            yield table, rows
+            if progress and table == "counterfoil_events":
+                done += len(rows)
+                progress(done, max(done, total))
+
+    async with target._writing, aclosing(origin.dump()) as chunks:
+        await destination.load(origin.id, reported(chunks))
+
+
+async def _commit_alone(database: Database, call: Call) -> StoreError | None:
+    """One damaged stream must not fail the callers who happened to share its commit."""
+    try:
+        [outcome] = await database.commit([call])
+    except StoreError as error:
+        return error
+    return outcome
+
+
+async def _finish(commits: Batcher[Call, None], database: Database) -> None:
+    try:
+        await commits.drain()
+    finally:
+        await database.close()
+
+
+def _digests(labels: Iterable[Label]) -> list[bytes]:
+    digests = list(dict.fromkeys(map(label_digest, labels)))
+    if len(digests) > MAX_SEARCH_LABELS:
+        raise StoreError(f"A search takes at most {MAX_SEARCH_LABELS} labels, not {len(digests)}.")
+    return digests
+
+
+def _limit(limit: int) -> int:
+    if limit < 0:
+        raise StoreError(f"A search's limit must be 0 or more, not {limit}.")
+    return min(limit, MAX_LIMIT)
