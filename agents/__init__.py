@@ -1,0 +1,50 @@
+"""Agents, their tools, and what passes between them and a model."""
+
+from counterfoil.agents.access import Approval, Related
+from counterfoil.agents.agent import Agent
+from counterfoil.agents.calls import call, delegate
+from counterfoil.agents.context import ToolContext, current_tenant, current_user
+from counterfoil.agents.errors import DefinitionError, NotConnected, ToolError
+from counterfoil.agents.functions import tool
+from counterfoil.agents.messages import (
+    CallMade,
+    Emit,
+    Message,
+    Model,
+    ModelError,
+    ModelReply,
+    ModelRequest,
+    ToolCall,
+    ToolDefinition,
+    Usage,
+)
+from counterfoil.agents.tools import Tool
+from counterfoil.agents.workflows import CallResult, Workflow
+
+__all__ = [
+    "Agent",
+    "Approval",
+    "CallMade",
+    "CallResult",
+    "DefinitionError",
+    "Emit",
+    "Message",
+    "Model",
+    "ModelError",
+    "ModelReply",
+    "ModelRequest",
+    "NotConnected",
+    "Related",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolDefinition",
+    "ToolError",
+    "Usage",
+    "Workflow",
+    "call",
+    "current_tenant",
+    "current_user",
+    "delegate",
+    "tool",
+]

@@ -3,10 +3,21 @@
 These models are stored in the log, so their fields are part of the stored format.
 """
 
+import re
+from functools import lru_cache
 from typing import Any
 
 from counterfoil.agents.messages import Frozen
 from counterfoil.credentials import Constraint, Kind, Scope
+
+DELEGATE = "delegate"
+"""The name under which a model asks for a delegation. No tool may have it."""
+
+
+@lru_cache(maxsize=4096)
+def template_fields(template: str) -> tuple[str, ...]:
+    """The arguments that a template such as `repo:{owner}/{repo}` names, in order, each once."""
+    return tuple(dict.fromkeys(re.findall(r"\{([^{}]+)\}", template)))
 
 
 class RelatedSpec(Frozen):

@@ -1,0 +1,100 @@
+"""An agent: a model, what it is told, and what it may reach."""
+
+import inspect
+import json
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+from counterfoil.agents.access import Requires, each
+from counterfoil.agents.arguments import Input, explain
+from counterfoil.agents.errors import DefinitionError
+from counterfoil.agents.messages import Model
+from counterfoil.credentials import Principal, Scope
+
+Instructions = str | Callable[[Principal | None, Any], str | Awaitable[str]]
+
+_FENCED = re.compile(r"```[A-Za-z]*(.*)```", re.DOTALL)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Agent:
+    """Holds no state of any run, so one instance serves every user."""
+
+    name: str
+    _: KW_ONLY
+    model: Model | str
+    """An adapter, or `openai:NAME` or `anthropic:NAME`."""
+    instructions: Instructions = ""
+    """Text, or a function (sync or async) of the user and the run's context."""
+    description: str = ""
+    """What a parent's model reads when it chooses a sub-agent."""
+    tools: Sequence[object] = ()
+    """Tools, groups of tools (instances or classes) and tool sources."""
+    delegates: Sequence["Agent | str"] = ()
+    permission: str | None = None
+    requires: Requires = None
+    scope: Scope | None = None
+    """The most that this agent is ever granted."""
+    output: Any = None
+    """The type of its answer, if that isn't text."""
+    max_history: int | None = None
+    """The most messages of a session's earlier runs that a request holds."""
+
+    def __post_init__(self) -> None:
+        for option in ("tools", "delegates"):
+            given = getattr(self, option)
+            if isinstance(given, str | set | frozenset) or not hasattr(given, "__iter__"):
+                raise DefinitionError(f"Agent {self.name!r}: {option}= takes a list")
+            object.__setattr__(self, option, tuple(given))
+        object.__setattr__(self, "requires", each(self.requires))
+        if self.output is str:
+            object.__setattr__(self, "output", None)
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name}>"
+
+    async def instruct(self, user: Principal | None, context: Any) -> str:
+        if isinstance(self.instructions, str):
+            return self.instructions
+        made = self.instructions(user, context)
+        text = await made if inspect.isawaitable(made) else made
+        if not isinstance(text, str):
+            raise TypeError(
+                f"The instructions of agent {self.name!r} returned {type(text).__name__}, not text."
+            )
+        return text
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        return None if self.output is None else self._output.schema
+
+    def parse_output(self, text: str) -> Any:
+        """The answer as JSON data. Raises ValueError with a message for the model."""
+        if self.output is None:
+            return text
+        fenced = _FENCED.fullmatch(text.strip())
+        try:
+            sent = json.loads(fenced[1] if fenced else text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(
+                f"That is not JSON ({error}). Answer with only JSON that fits the schema."
+            ) from None
+        try:
+            return self._output.freeze(sent, strict_names=False)
+        except RecursionError:
+            raise ValueError(
+                "That is nested too deeply. Answer with only JSON that fits the schema."
+            ) from None
+        except ValueError as error:
+            raise ValueError(f"Answer again, with only JSON that fits the schema. {explain(error)}") from None
+
+    def load_output(self, value: Any) -> Any:
+        """The typed object for what `parse_output` returned. Validators don't run a second time."""
+        return value if self.output is None else self._output.thaw(value)
+
+    @cached_property
+    def _output(self) -> Input:
+        return Input(self.output)

@@ -1,0 +1,229 @@
+"""Every tool and agent of one orchestrator, checked once at start-up."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from importlib import import_module
+from types import MappingProxyType
+from typing import Literal
+
+from counterfoil.agents import access
+from counterfoil.agents.access import Lookup, Related
+from counterfoil.agents.agent import Agent
+from counterfoil.agents.errors import DefinitionError, defining
+from counterfoil.agents.functions import tools_of
+from counterfoil.agents.messages import Model
+from counterfoil.agents.schemas import nested
+from counterfoil.agents.specs import AgentSpec, ToolSpec, template_fields
+from counterfoil.agents.tools import Tool, ToolSource
+from counterfoil.credentials import Scope
+from counterfoil.credentials.constraints import NUMERIC
+
+PROVIDERS = ("openai", "anthropic")
+
+
+@asynccontextmanager
+async def open_toolkit(
+    agents: Iterable[Agent],
+    *,
+    guards: Mapping[str, Related] | None = None,
+    models: Mapping[str, Model | str] | None = None,
+) -> AsyncIterator["Toolkit"]:
+    """Connects the tool sources and checks every declaration. Raises DefinitionError."""
+    found = _find_agents(agents)
+    stack = AsyncExitStack()
+    try:
+        opened: dict[int, Sequence[Tool]] = {}
+        offered: dict[str, list[Tool]] = {name: [] for name in found}
+        for name, agent in found.items():
+            for item in agent.tools:
+                if id(item) not in opened and isinstance(item, ToolSource):
+                    opened[id(item)] = await stack.enter_async_context(item.connect())
+                elif id(item) not in opened:
+                    with defining(f"Agent {name!r}"):
+                        opened[id(item)] = tools_of(item)
+                offered[name] += opened[id(item)]
+        yield Toolkit(found, offered, guards or {}, models or {})
+    finally:
+        # Not `async with`: a source's task group would wrap the caller's exception in a group.
+        await stack.aclose()
+
+
+class Toolkit:
+    """Holds nothing of any user or run."""
+
+    def __init__(
+        self,
+        agents: Mapping[str, Agent],
+        offered: Mapping[str, Sequence[Tool]],
+        guards: Mapping[str, Related],
+        models: Mapping[str, Model | str],
+    ) -> None:
+        tools = _by_name(tool for own in offered.values() for tool in own)
+        self.tool_specs = {name: tool.spec() for name, tool in tools.items()}
+        _check_guards(guards, self.tool_specs.values())
+        for name, spec in self.tool_specs.items():
+            if applying := [guard for argument, guard in guards.items() if argument in spec.kinds]:
+                tools[name] = tools[name].guarded(applying)
+                self.tool_specs[name] = tools[name].spec()
+        self.tools: Mapping[str, Tool] = MappingProxyType(tools)
+        self.agents: Mapping[str, Agent] = MappingProxyType(dict(agents))
+        for name in models.keys() - agents.keys():
+            raise DefinitionError(
+                f"models= names {name!r}, which is no agent. Use one of: {', '.join(agents)}"
+            )
+        self._models = {name: models.get(name, agent.model) for name, agent in agents.items()}
+        self.agent_specs: dict[str, AgentSpec] = {}
+        for name, agent in agents.items():
+            with defining(f"Agent {name!r}"):
+                _check_model(self._models[name])
+                self.agent_specs[name] = _agent_spec(agent, offered[name], agents)
+        for name, agent in agents.items():
+            if agent.scope is not None:
+                with defining(f"Agent {name!r}"):
+                    _check_scope(agent.scope, self._reachable(name))
+
+    def model(self, agent: str) -> Model:
+        """A model given by name is made on first use, so that loading an app needs no API key."""
+        model = self._models[agent]
+        if isinstance(model, str):
+            made: Model = import_module("counterfoil.agents.models").resolve(model)
+            model = self._models[agent] = made
+        return model
+
+    def lookups(self, name: str, part: Literal["tool", "approval", "agent"]) -> tuple[Lookup | None, ...]:
+        """The lookup of each of the spec's requirements, in order."""
+        if part == "approval":
+            approval = self.tools[name].approval
+            requires = None if approval is None else approval.requires
+        else:
+            requires = self.agents[name].requires if part == "agent" else self.tools[name].requires
+        return tuple(related.lookup for related in access.each(requires))
+
+    def check_scope(self, scope: Scope) -> None:
+        """Refuses a host's scope with a misspelt name, which would not limit what it was meant to."""
+        with defining("scope="):
+            _check_scope(scope, self.tool_specs)
+
+    def _reachable(self, agent: str) -> dict[str, ToolSpec]:
+        names = [agent]
+        for name in names:
+            names += [child for child in self.agent_specs[name].delegates if child not in names]
+        return {tool: self.tool_specs[tool] for name in names for tool in self.agent_specs[name].tools}
+
+
+def _find_agents(given: Iterable[Agent]) -> dict[str, Agent]:
+    found: dict[str, Agent] = {}
+    queue = list(given)
+    if not queue:
+        raise DefinitionError("There is no agent. Give at least one")
+    for agent in queue:
+        if not isinstance(agent, Agent):
+            raise DefinitionError(
+                f"{agent!r} is not an Agent. Wrap tools in one: Agent(name, model=, tools=[...])"
+            )
+        if agent.name not in found:
+            found[agent.name] = agent
+            queue += [child for child in agent.delegates if not isinstance(child, str)]
+        elif found[agent.name] is not agent:
+            raise DefinitionError(f"Two different agents are called {agent.name!r}. Rename one")
+    return found
+
+
+def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for tool in tools:
+        if named.setdefault(tool.name, tool).identity != tool.identity:
+            raise DefinitionError(
+                f"Tool {tool.name!r}: two different tools have this name. Rename one with name=; "
+                "agents that share a group of tools must share one instance of it"
+            )
+    return named
+
+
+def _check_guards(guards: Mapping[str, Related], specs: Iterable[ToolSpec]) -> None:
+    for argument, guard in guards.items():
+        with defining(f"The guard on {argument!r}"):
+            if not isinstance(guard, Related):
+                raise DefinitionError(f"it must be a Related(...), not {guard!r}")
+            if (fields := template_fields(guard.spec.object)) and argument not in fields:
+                raise DefinitionError(
+                    f"{guard.object!r} checks another argument. Put {{{argument}}} in its id"
+                )
+            for spec in specs:
+                if any(argument in part.get("properties", ()) for part in nested(spec.parameters)[1:]):
+                    raise DefinitionError(
+                        f"tool {spec.name!r} has a field of that name inside an argument, where the guard "
+                        "can't check it. Make it an argument of its own, or rename the field"
+                    )
+            if not any(argument in spec.kinds for spec in specs):
+                raise DefinitionError(
+                    "no tool has that argument, so it guards nothing. Correct it or remove it"
+                )
+
+
+def _check_model(model: object) -> None:
+    if isinstance(model, str):
+        provider, _, name = model.partition(":")
+        if provider not in PROVIDERS or not name.strip():
+            raise DefinitionError(f"{model!r} names no model. Write 'openai:NAME' or 'anthropic:NAME'")
+    elif isinstance(model, type) or not isinstance(model, Model):
+        raise DefinitionError(
+            f"{model!r} is not a model. Give an object with `async def reply(request, emit)`; "
+            "a generator function goes in Workflow(...)"
+        )
+
+
+def _agent_spec(agent: Agent, tools: Sequence[Tool], agents: Mapping[str, Agent]) -> AgentSpec:
+    access.check_name(agent.name)
+    if agent.permission is not None:
+        access.check_permission(agent.permission)
+    if not isinstance(agent.instructions, str) and not callable(agent.instructions):
+        raise DefinitionError("instructions= takes text, or a function of (user, context)")
+    if not isinstance(agent.description, str):
+        raise DefinitionError("description= takes text")
+    if not isinstance(agent.scope, Scope | None):
+        raise DefinitionError("scope= takes a Scope(...)")
+    if agent.max_history is not None and (type(agent.max_history) is not int or agent.max_history < 0):
+        raise DefinitionError("max_history= takes a number of messages, zero or more")
+    delegates = [child if isinstance(child, str) else child.name for child in agent.delegates]
+    for name in delegates:
+        if name not in agents:
+            raise DefinitionError(
+                f"it delegates to {name!r}, and no agent has that name. Give that agent to the orchestrator too"
+            )
+    return AgentSpec(
+        name=agent.name,
+        description=agent.description,
+        instructions=agent.instructions if isinstance(agent.instructions, str) else None,
+        tools=tuple(dict.fromkeys(tool.name for tool in tools)),
+        delegates=tuple(dict.fromkeys(delegates)),
+        permission=agent.permission,
+        requires=access.related_specs(agent.requires, None),
+        scope=agent.scope,
+        output_schema=agent.output_schema,
+        max_history=agent.max_history,
+    )
+
+
+def _check_scope(scope: Scope, reachable: Mapping[str, ToolSpec]) -> None:
+    for name in scope.tools or ():
+        if name not in reachable:
+            raise DefinitionError(
+                f"the scope lists {name!r}, which is no tool within reach. Correct it or remove it"
+            )
+    kept = list(reachable.values()) if scope.tools is None else [reachable[name] for name in scope.tools]
+    for key, constraint in scope.arguments.items():
+        tool, argument = key.split(".", 1) if "." in key else (None, key)
+        having = [spec for spec in kept if argument in spec.kinds and tool in (None, spec.name)]
+        if not having:
+            raise DefinitionError(
+                f"the scope constrains {key!r}, which is no argument of its tools. Correct it or remove it"
+            )
+        for spec in having:
+            with defining(f"tool {spec.name!r}"):
+                access.fitted(argument, constraint, spec.kinds[argument])
+    for name in scope.totals:
+        if not any(spec.kinds.get(name) in NUMERIC for spec in kept):
+            raise DefinitionError(
+                f"the scope totals {name!r}, which is no numeric argument of its tools. Correct it or remove it"
+            )
