@@ -27,10 +27,6 @@ class Write(NamedTuple):
     event_labels: list[tuple[int, bytes]]  # seq, digest
     labels: set[bytes]
 
-    @property
-    def only_checks(self) -> bool:
-        return not (self.events or self.replaces or self.labels) and self.seal is None and self.state is None
-
 
 Call = list[Write]
 
@@ -94,6 +90,7 @@ class Stream:
     created_at: float = 0.0
     updated_at: float = 0.0
     stored: bool = False
+    version: int = 0  # PostgreSQL's, which changes whenever the row does
     restated: bool = False
     wiped: bool = False
     writes: list[Write] = field(default_factory=list)
@@ -123,8 +120,7 @@ def apply(calls: Iterable[Call], streams: Mapping[str, Stream]) -> list[StoreErr
         outcomes.append(conflict := _conflict(call, streams))
         if conflict is None:
             for write in call:
-                if not write.only_checks:
-                    streams[write.stream].take(write)
+                streams[write.stream].take(write)
     return outcomes
 
 

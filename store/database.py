@@ -7,7 +7,7 @@ from counterfoil.store.changes import Call
 from counterfoil.store.errors import StoreError
 from counterfoil.store.records import Head, Page
 
-Rows = Sequence[Sequence[Any]]
+Rows = Sequence[Any]  # tuples, or the driver's own kind of row
 Chunk = tuple[str, Rows]  # a table's name and some of its rows, with columns as in `schema.COLUMNS`
 CHUNK_ROWS = 500
 

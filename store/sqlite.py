@@ -41,6 +41,7 @@ class SQLite:
         self._opened: list[sqlite3.Connection | Onlooker] = []
         self._file_locks = FileLocks(Path(f"{path}-locks")) if path else None
         self._memory_locks: set[int] = set()
+        self._closed = False
 
     async def open(self, *, create: bool) -> None:
         await self._on(self._write_thread, self._connect, create)
@@ -66,7 +67,7 @@ class SQLite:
             self._opened.append(self._glance)
 
     async def close(self) -> None:
-        self._glance = None
+        self._glance, self._closed = None, True
         done = self._write_thread.submit(self._disconnect)
         self._write_thread.shutdown(wait=False)
         await asyncio.shield(asyncio.wrap_future(done))
@@ -79,6 +80,8 @@ class SQLite:
             self._file_locks.release()
 
     async def _on(self, thread: ThreadPoolExecutor, job: Callable[..., T], *arguments: object) -> T:
+        if self._closed:
+            raise StoreError(f"The store at {self._location} was closed while this call was under way.")
         try:
             return await asyncio.get_running_loop().run_in_executor(thread, job, *arguments)
         except (sqlite3.Error, OSError) as error:
@@ -139,7 +142,8 @@ class SQLite:
             while chunk := await self._on(self._read_thread, next, chunks, None):
                 yield chunk
         finally:
-            self._read_thread.submit(chunks.close)
+            if not self._closed:
+                self._read_thread.submit(chunks.close)
 
     def _dump(self) -> Generator[Chunk, None, None]:
         if self._path:
@@ -164,7 +168,8 @@ class SQLite:
                 await write(_insert, db, table, rows)
             await write(self._end_load, id)
         finally:
-            self._write_thread.submit(db.rollback)  # not awaited, so a cancelled task can't skip it
+            if not self._closed:
+                self._write_thread.submit(db.rollback)  # not awaited, so a cancelled task can't skip it
 
     def _begin_load(self, id: str) -> None:
         self._writer.execute("BEGIN IMMEDIATE")

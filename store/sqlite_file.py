@@ -22,8 +22,8 @@ _creating = threading.Lock()
 _FIXES = {
     sqlite3.SQLITE_FULL: "can't grow: the disk is full. Free some space and try again",
     sqlite3.SQLITE_BUSY: "is locked by another connection. End that transaction, or try again",
-    sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or open it with read_only=True",
-    sqlite3.SQLITE_CANTOPEN: "can't be opened. Check the permissions of the file and its folder",
+    sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or use read_only=True",
+    sqlite3.SQLITE_CANTOPEN: "can't be opened. Make it and its folder writable, or use read_only=True",
     sqlite3.SQLITE_NOTADB: "is not a Counterfoil store. Choose another path",
     sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup",
     sqlite3.SQLITE_IOERR: (

@@ -230,7 +230,12 @@ async def copy(source: Store, target: Store, progress: Callable[[int, int], obje
             yield table, rows
             if progress and table == "counterfoil_events":
                 done += len(rows)
-                progress(done, max(done, total))
+                try:
+                    progress(done, max(done, total))
+                except OSError as error:  # which the target would take for its own connection's
+                    raise StoreError(
+                        f"The copy was undone: its progress can't be shown ({error!r})."
+                    ) from error
 
     async with target._writing, aclosing(origin.dump()) as chunks:
         await destination.load(origin.id, reported(chunks))

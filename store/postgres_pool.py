@@ -1,0 +1,146 @@
+"""Connections to PostgreSQL: made when needed, made again when lost, and their errors explained."""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+import asyncpg
+from asyncpg import exceptions
+
+from counterfoil.store.errors import StoreError
+
+if TYPE_CHECKING:
+    Connection = asyncpg.Connection[asyncpg.Record] | asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
+else:
+    Connection = asyncpg.Connection
+
+T = TypeVar("T")
+
+_SETTINGS = {
+    "application_name": "counterfoil",
+    "synchronous_commit": "on",
+    "default_transaction_isolation": "read committed",
+    # Every query here is a walk along an index. A plan cached while a table was small must not scan it.
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "jit": "off",
+    # The locks of a machine that vanished are freed in about half a minute, not two hours.
+    "tcp_keepalives_idle": "15",
+    "tcp_keepalives_interval": "5",
+    "tcp_keepalives_count": "3",
+}
+_LOST = (
+    OSError,
+    exceptions.InterfaceError,
+    exceptions.InternalClientError,
+    exceptions.OperatorInterventionError,
+    exceptions.PostgresConnectionError,
+    exceptions.IdleInTransactionSessionTimeoutError,
+    exceptions.TooManyConnectionsError,
+)
+_FIXES = {
+    "53100": "can't grow: the server's disk is full. Free some space and try again",
+    "53200": "is out of memory. If many runs are live, raise the server's max_locks_per_transaction",
+    "55P03": "is locked by another connection. End that transaction, or try again",
+    "25006": "is read-only. Connect to the primary server, or open it with read_only=True",
+    "42501": "denies this role access. Grant it rights on the schema and the counterfoil_ tables",
+    "28000": "refused the login. Check the user name and the server's pg_hba.conf",
+    "28P01": "refused the login. Check the user name and password",
+    "3D000": "does not exist. Create the database first, for example with createdb",
+    "42P07": "has a counterfoil_ table that is not ours. Choose another database or schema",
+}
+
+
+class Lost(StoreError):
+    """The server could not be reached, or went away. Trying again may work."""
+
+
+async def _keep_as_it_is(_: Connection) -> None:
+    pass
+
+
+class Pool:
+    def __init__(
+        self,
+        url: str,
+        location: str,
+        *,
+        size: int,
+        read_only: bool,
+        timeout: float,
+        on_connect: Callable[..., Awaitable[None]] = _keep_as_it_is,
+    ) -> None:
+        self._location, self._timeout = location, timeout
+        settings = {**_SETTINGS, "lock_timeout": str(max(1, round(timeout * 1000)))}
+        if read_only:
+            settings["default_transaction_read_only"] = "on"
+        self._pool = asyncpg.create_pool(
+            url,
+            min_size=0,
+            max_size=size,
+            # A connection that was retired or reset would lose its advisory locks.
+            max_queries=sys.maxsize,
+            max_inactive_connection_lifetime=0,
+            reset=_keep_as_it_is,
+            init=on_connect,
+            timeout=max(timeout, 5),
+            server_settings=settings,
+        )
+
+    async def close(self) -> None:
+        await self._pool
+        with suppress(*_LOST):  # by then, asyncpg has cut the connections that it couldn't close
+            await asyncio.wait_for(self._pool.close(), self._timeout)
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[Connection]:
+        try:
+            async with (await self._pool).acquire() as connection:
+                try:
+                    yield connection
+                except _LOST:
+                    with suppress(exceptions.InterfaceError):
+                        connection.terminate()
+                    raise
+        except exceptions.ClientConfigurationError:
+            raise self._malformed() from None
+        except _LOST as error:
+            raise Lost(
+                f"{self._location} can't be reached. Check that the server is up and the URL is right. "
+                f"({type(error).__name__}: {error})"
+            ) from error
+        except exceptions.PostgresError as error:
+            fix = _FIXES.get(getattr(error, "sqlstate", ""), "failed")
+            raise StoreError(f"{self._location} {fix}. (PostgreSQL: {error})") from error
+
+    async def check(self) -> None:
+        """Connect once, without retrying."""
+        try:
+            async with self.connection():
+                pass
+        except (ValueError, OverflowError, IndexError):
+            raise self._malformed() from None
+
+    def _malformed(self) -> StoreError:
+        # The parser's own message may quote a piece of the password.
+        return StoreError(f"The URL of {self._location} is not valid. Check its port and its ?parameters.")
+
+    async def run(self, job: Callable[[Connection], Awaitable[T]], *, retry: bool = True) -> T:
+        """Do `job`, and again on a new connection whenever one is lost, until the timeout."""
+        deadline, pause = None, 0.01
+        while True:
+            try:
+                # Longer than a wait for a lock, so that only a silent server runs into it.
+                async with self.connection() as connection, asyncio.timeout(2 * self._timeout + 1):
+                    return await job(connection)
+            except Lost:
+                deadline = deadline or time.monotonic() + self._timeout
+                if not retry or self._pool.is_closing() or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.5)
