@@ -65,7 +65,9 @@ class Approval:
 def each(requires: Requires) -> tuple[Related, ...]:
     if requires is None:
         return ()
-    return tuple(requires) if isinstance(requires, list | tuple) else (requires,)  # type: ignore[arg-type]
+    return (
+        tuple(requires) if isinstance(requires, Sequence) and not isinstance(requires, str) else (requires,)
+    )
 
 
 def check_name(name: object) -> None:

@@ -26,16 +26,15 @@ class Input:
         self.kind = kind_of(self.schema, self.schema.get("$defs", {}))
         if self.kind == "number" and _holds_decimal(annotation):
             self.kind = "decimal"
-        self._is_text = options(annotation) == [str]
+        self._is_text = self.kind == "string" and not any("format" in part for part in nested(self.schema))
         if any(part.get("format") == "password" for part in nested(self.schema)):
             raise DefinitionError("it would put a secret in the log. Pass secrets through ctx.deps")
 
     def freeze(self, sent: Any, *, strict_names: bool = True) -> Any:
         """Runs the type's validators, once. Raises ValidationError or Unfit."""
-        if self._is_text and type(sent) in (int, float):
-            sent = str(int(sent) if plain(sent) == int(sent) else sent)
+        sent = _as_text(plain(sent)) if self._is_text else plain(sent)
         value = self._adapter.validate_json(
-            json.dumps(plain(sent)), extra="forbid" if strict_names else None, by_alias=False, by_name=True
+            json.dumps(sent), extra="forbid" if strict_names else None, by_alias=False, by_name=True
         )
         _refuse_guesses(sent, value, ())
         return self.settle(value)
@@ -49,6 +48,15 @@ class Input:
         if plain(value) != frozen:
             raise Unfit(f"The checked value can't be rebuilt exactly as {self.annotation}")
         return value
+
+
+def _as_text(sent: Any) -> Any:
+    """Models drop the quotes from ids that look like numbers."""
+    if isinstance(sent, list):
+        return [_as_text(item) for item in sent]
+    if isinstance(sent, bool) or not isinstance(sent, int | float):
+        return sent
+    return str(int(sent) if sent == int(sent) else sent)
 
 
 def _holds_decimal(annotation: Any) -> bool:
@@ -71,7 +79,7 @@ def _refuse_guesses(sent: Any, value: Any, path: tuple[str | int, ...]) -> None:
         for index, (item, built) in enumerate(zip(sent, value, strict=False)):
             _refuse_guesses(item, built, (*path, index))
     elif isinstance(sent, list) and isinstance(value, set | frozenset) and value:
-        example = next(iter(value))
+        example = min(value, key=lambda item: isinstance(item, str))
         for index, item in enumerate(sent):
             _refuse_guesses(item, example, (*path, index))
     elif isinstance(value, date | time) and _NUMBER.fullmatch(str(sent)):

@@ -5,6 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import ValidationError
+from pydantic_core import PydanticSerializationError
+
+from counterfoil.agents.arguments import explain
 from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.schemas import Schema, describe, leaves
 
@@ -28,10 +32,18 @@ class Result:
     def project(self, value: Any) -> Any:
         if value is None:
             return None
-        valid = self._adapter.validate_python(value, from_attributes=True, extra="ignore", by_name=True)
+        # Pydantic's own errors quote the value, with its undeclared fields, and would end up in logs.
+        try:
+            valid = self._adapter.validate_python(value, from_attributes=True, extra="ignore", by_name=True)
+        except ValidationError as error:
+            raise TypeError(f"The result doesn't fit its declared type. {explain(error)}") from None
+        _load(valid, self._allowed)
+        try:
+            dumped = self._adapter.dump_python(valid, mode="json", by_alias=False, warnings="error")
+        except PydanticSerializationError:
+            raise TypeError("A field of the result can't be serialized as its declared type.") from None
         # Pydantic alone would let through the extras of a ready-made instance, and whatever a
         # subclass or a custom serializer adds.
-        dumped = self._adapter.dump_python(valid, mode="json", by_alias=False, warnings="error")
         return _keep(dumped, self._allowed)
 
 
@@ -62,9 +74,13 @@ def _properties(schema: Schema, definitions: Schema, path: str) -> Schema:
         if "enum" in keys:
             return {str(name): values for name in keys["enum"]}
         # A dict of text or numbers under free keys is how a whole row gets out.
-        if "format" in keys or all("properties" in leaf for leaf in leaves(values, definitions)):
+        if "format" in keys or all(map(_is_record, leaves(values, definitions))):
             return {"*": values}
     raise _undeclared(path)
+
+
+def _is_record(schema: Schema) -> bool:
+    return "properties" in schema or schema.get("type") == "null"
 
 
 def _undeclared(path: str) -> DefinitionError:
@@ -80,6 +96,22 @@ def _paths(fields: _Fields, prefix: str, above: tuple[int, ...]) -> Iterator[str
             yield from _paths(inner, f"{prefix}{name}.", (*above, id(fields)))
         else:
             yield prefix + name
+
+
+def _load(value: Any, fields: _Fields) -> None:
+    """A SQLModel row passes as its declared base class, and after a commit its `__dict__` is empty."""
+    if isinstance(value, list | tuple):
+        for item in value if fields.named else ():
+            _load(item, fields)
+    elif isinstance(value, dict):
+        for key, part in value.items():
+            if inner := fields.named.get(key, fields.named.get("*")):
+                _load(part, inner)
+    else:
+        is_row = hasattr(type(value), "__table__")
+        for name, inner in fields.named.items():
+            if (is_row or inner.named) and (part := getattr(value, name, None)) is not None:
+                _load(part, inner)
 
 
 def _keep(value: Any, fields: _Fields) -> Any:

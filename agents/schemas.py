@@ -12,6 +12,8 @@ from counterfoil.credentials import Kind
 
 Schema = dict[str, Any]
 
+# Pydantic leaves a bound that follows a validator under its own name.
+_BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 _FORMATS = {"date": "date", "date-time": "datetime"}
 
 
@@ -78,7 +80,7 @@ def _inline(schema: Any, definitions: Schema, path: tuple[str, ...], recursive: 
         elif key in ("default", "const", "enum", "examples"):
             result[key] = value
         elif key not in ("title", "discriminator"):
-            result[key] = _inline(value, definitions, path, recursive)
+            result[_BOUNDS.get(key, key)] = _inline(value, definitions, path, recursive)
     return result
 
 

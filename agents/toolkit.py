@@ -189,7 +189,7 @@ def _agent_spec(agent: Agent, tools: Sequence[Tool], agents: Mapping[str, Agent]
     for name in delegates:
         if name not in agents:
             raise DefinitionError(
-                f"it delegates to {name!r}, and no agent has that name. Give that agent to the orchestrator too"
+                f"it delegates to {name!r}, and no agent has that name. Pass it to the orchestrator too"
             )
     return AgentSpec(
         name=agent.name,
@@ -225,5 +225,5 @@ def _check_scope(scope: Scope, reachable: Mapping[str, ToolSpec]) -> None:
     for name in scope.totals:
         if not any(spec.kinds.get(name) in NUMERIC for spec in kept):
             raise DefinitionError(
-                f"the scope totals {name!r}, which is no numeric argument of its tools. Correct it or remove it"
+                f"the scope totals {name!r}, which none of its tools has as a number. Correct or remove it"
             )

@@ -15,9 +15,10 @@ from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, NotRequired, Required, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, ForwardRef, NotRequired, Required, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, RootModel, TypeAdapter
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 from typing_extensions import ReadOnly, get_type_hints, is_typeddict
 
@@ -26,6 +27,7 @@ COLLECTIONS: dict[Any, type] = {
     set: set,
     frozenset: frozenset,
     deque: deque,
+    abc.Iterable: list,
     abc.Sequence: list,
     abc.MutableSequence: list,
     abc.Set: frozenset,
@@ -103,7 +105,7 @@ def bare(annotation: Any) -> Any:
             given = get_args(annotation)
             annotation = annotation.__value__[given] if given else annotation.__value__
         else:
-            return Any if isinstance(annotation, TypeVar) else annotation
+            return Any if isinstance(annotation, TypeVar | ForwardRef | str) else annotation
 
 
 def options(annotation: Any) -> list[Any]:
@@ -211,8 +213,14 @@ def _record(cls: Any, fields: dict[str, Any], value: Any) -> Any:
 
 def _model(cls: type[BaseModel], parts: dict[str, Any]) -> BaseModel:
     # A field at its default counts as unset, or `exclude_unset` would blank a row's other columns.
-    given = {name for name, part in parts.items() if part != cls.model_fields[name].default}
+    given = {name for name, part in parts.items() if not _is_default(cls.model_fields[name], part)}
     # model_post_init has to run, for private attributes, and may change whatever it is handed.
-    model = cls.model_construct(given, **(deepcopy(parts) if cls.__pydantic_post_init__ else parts))
+    handed = deepcopy(parts) if cls.__pydantic_post_init__ else parts
+    model = cls.model_construct(_fields_set=given, **handed)
     model.__dict__.update(parts)
     return model
+
+
+def _is_default(field: FieldInfo, part: Any) -> bool:
+    # Any other factory may have an effect, such as taking the next ticket number.
+    return not part if field.default_factory in (list, dict, set, tuple) else bool(part == field.default)

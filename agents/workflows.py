@@ -12,7 +12,6 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from counterfoil.agents.arguments import explain
 from counterfoil.agents.calls import to_text
 from counterfoil.agents.errors import DefinitionError, defining
-from counterfoil.agents.signatures import resolve
 from counterfoil.agents.messages import (
     CallMade,
     Emit,
@@ -22,6 +21,7 @@ from counterfoil.agents.messages import (
     ModelRequest,
     ToolCall,
 )
+from counterfoil.agents.signatures import resolve
 
 T = TypeVar("T")
 log = logging.getLogger("counterfoil.agents")
@@ -105,7 +105,7 @@ class Workflow:
                 prompt = self._prompt_type.model_validate_json(messages[start].content, by_name=True)
             except ValidationError as error:
                 raise ModelError(
-                    f"{self._name} takes a {self._prompt_type.__name__} as JSON. {explain(error)}"
+                    f"{self._name} takes {self._prompt_type.__name__} as JSON. {explain(error)}"
                 ) from error
         progress = _Progress(self._fn(prompt), messages[: start + 1], ModelReply())
         self._advance(progress, None)
