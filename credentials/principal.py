@@ -29,7 +29,7 @@ class Principal(Stored):
     tenant: str = "default"
 
     def __init__(self, id: str, permissions: Iterable[str] = (), tenant: str = "default") -> None:
-        super().__init__(id=id, permissions=permissions, tenant=tenant)
+        super().__init__(id=id, permissions=permissions, tenant=tenant)  # type: ignore[call-arg]
 
     # Stored data is checked field by field, not passed to the signature above.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]

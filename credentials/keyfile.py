@@ -1,0 +1,89 @@
+"""A secret file that several processes share. A reader sees it whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from counterfoil.credentials.errors import KeysError
+
+MAX_BYTES = 1 << 20
+
+Stamp = tuple[int, int, int]
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+class KeyFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+
+    def stamp(self) -> Stamp | None:
+        """Changes whenever the file is replaced; None if there is no file to be seen."""
+        try:
+            return _stamp(self.path.stat())
+        except OSError:
+            return None
+
+    def read(self) -> tuple[bytes, Stamp]:
+        with self._explained("read"), self.path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if os.name == "posix" and status.st_mode & 0o027:
+                raise KeysError(f"the key file is open to other users: run `chmod 600 {self.path}`")
+            return file.read(MAX_BYTES), _stamp(status)
+
+    def create(self, content: bytes) -> None:
+        """Of several processes that try at once, one succeeds and the others leave its file alone."""
+        with self._explained("create"), self._draft(content) as (draft, target), suppress(FileExistsError):
+            os.link(draft, target)
+
+    def replace(self, content: bytes) -> None:
+        with self._explained("write"), self._draft(content) as (draft, target):
+            before = target.stat()
+            if (
+                before.st_uid != draft.stat().st_uid
+            ):  # an administrator's rotation mustn't lock the service out
+                os.chown(draft, before.st_uid, before.st_gid)
+            draft.replace(target)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        import fcntl
+
+        with self._explained("change"):
+            while True:
+                with self.path.open("r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                    # Whoever held the lock before us may have replaced the file that it was on.
+                    if os.path.samestat(os.fstat(file.fileno()), self.path.stat()):
+                        yield
+                        return
+
+    @contextmanager
+    def _draft(self, content: bytes) -> Iterator[tuple[Path, Path]]:
+        target = self.path.resolve()
+        descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")  # mode 0600
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(descriptor)
+            yield Path(name), target
+        finally:
+            Path(name).unlink(missing_ok=True)
+        if os.name == "posix":  # what the key signs must not outlast the key in a power cut
+            folder = os.open(target.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise KeysError(f"can't {verb} the key file {self.path}: {error.strerror}") from None
