@@ -41,7 +41,7 @@ class FunctionTool(Tool):
         member = copy(self)
         member._instance = instance if self._is_method else None
         if self.permission is None and not self.public:
-            member.permission = getattr(group, "permission", None)
+            member.permission = _permission_of(group, instance)
         return member
 
     def under(self, wrapper: Callable[..., Any]) -> Self:
@@ -63,6 +63,8 @@ class FunctionTool(Tool):
 
     @cached_property
     def _signature(self) -> Signature:
+        if any(isinstance(layer, Tool) for layer in _layers(self._function)):
+            raise DefinitionError("it has @tool twice, so the inner one's checks would be skipped. Keep one")
         inner = inspect.unwrap(self._function)
         if not inspect.isfunction(inner) and not inspect.ismethod(inner):
             raise DefinitionError("@tool takes a function or a method. Wrap this object in one")
@@ -176,7 +178,7 @@ def tools_of(item: object) -> list[Tool]:
         raise DefinitionError(
             f"{getattr(item, '__name__', item)!r} is not a tool. Decorate it, or its methods, with @tool(...)"
         )
-    shared = getattr(group, "permission", None) or members[0].permission
+    shared = _permission_of(group, instance) or members[0].permission
     for member in members:
         if member.permission != shared:
             raise DefinitionError(
@@ -184,6 +186,10 @@ def tools_of(item: object) -> list[Tool]:
                 f"{member.permission!r}, and the group has {shared!r}. Use one class for each permission"
             )
     return members
+
+
+def _permission_of(group: type, instance: object) -> Any:
+    return getattr(group if instance is None else instance, "permission", None)
 
 
 def _as_tool(item: Any) -> Tool | None:
@@ -195,6 +201,6 @@ def _as_tool(item: Any) -> Tool | None:
 
 def _layers(function: Any) -> Iterator[Any]:
     """A function and all that it wraps, from the outside in."""
-    while callable(function):
+    while callable(function) or isinstance(function, classmethod):
         yield function
-        function = getattr(function, "__dict__", {}).get("__wrapped__")
+        function = getattr(function, "__wrapped__", None)

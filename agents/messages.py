@@ -83,7 +83,7 @@ class ModelReply(Frozen):
 
 
 class ModelError(Exception):
-    """A model could not answer. A `retryable` failure is tried again, no sooner than `retry_after` seconds."""
+    """A model could not answer. If `retryable`, it is asked again, no sooner than `retry_after` seconds."""
 
     def __init__(self, message: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
         super().__init__(message)

@@ -80,7 +80,7 @@ def _inline(schema: Any, definitions: Schema, path: tuple[str, ...], recursive: 
         elif key in ("default", "const", "enum", "examples"):
             result[key] = value
         elif key not in ("title", "discriminator"):
-            result[_BOUNDS.get(key, key)] = _inline(value, definitions, path, recursive)
+            result[_BOUNDS.get(key) or key] = _inline(value, definitions, path, recursive)
     return result
 
 

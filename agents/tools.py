@@ -155,10 +155,11 @@ class ToolSource(ABC):
 def _check_ids(spec: ToolSpec) -> None:
     for related in (*spec.requires, *(spec.approval.requires if spec.approval else ())):
         for name in template_fields(related.object):
-            if any("properties" in part for part in nested(spec.parameters["properties"][name])):
+            parts = nested(spec.parameters["properties"][name])
+            if spec.kinds[name] in ("number", "boolean") or any("properties" in part for part in parts):
                 raise DefinitionError(
-                    f"the argument {name!r} has fields, so it can't be the id in {related.object!r}. "
-                    "Make the id an argument of its own"
+                    f"the argument {name!r} can't be the id in {related.object!r}. "
+                    "Make it text, an integer or a list of those"
                 )
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import logging
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -24,7 +23,6 @@ from counterfoil.agents.messages import (
 from counterfoil.agents.signatures import resolve
 
 T = TypeVar("T")
-log = logging.getLogger("counterfoil.agents")
 
 MAX_LIVE = 256
 
@@ -132,10 +130,6 @@ class Workflow:
             answer = "" if stop.value is None else stop.value
             progress.reply = ModelReply(text=answer if isinstance(answer, str) else to_text(answer))
             return
-        except Exception as error:
-            # A parent's model may read this message, so the exception's own text stays out of it.
-            log.exception("%s raised", self._name)
-            raise ModelError(f"{self._name} raised {type(error).__name__}.") from error
         progress.single = not isinstance(step, list | tuple)
         calls = (step,) if progress.single else tuple(step)
         for item in calls:
