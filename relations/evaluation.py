@@ -1,0 +1,260 @@
+"""The plain evaluator: has a subject a relation on an object, loans aside?
+
+There are three answers. A cycle, a chain past the depth limit and a condition that can't be evaluated
+all leave a branch *open*. `or` with a true side, `and` with a false side and the like settle in spite
+of an open side; otherwise the whole stays open, and is never an allow. So nothing that goes wrong on
+the right of a `but not` can let anyone in.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from datetime import datetime
+from heapq import heappop, heappush
+from typing import Any, NamedTuple, TypeAlias
+
+from counterfoil.relations.errors import (
+    ConditionError,
+    MissingParameter,
+    RelationError,
+    TooDeep,
+    TooManySteps,
+)
+from counterfoil.relations.model import Model
+from counterfoil.relations.reader import Reader
+from counterfoil.relations.rules import Combined, Computed, Direct, Inherited, Relation, Rule
+from counterfoil.relations.tuples import Terms, kind_of
+
+MAX_DEPTH = 25  # tuples in a chain, as in OpenFGA; a computed relation adds none
+MAX_STEPS = 100_000
+
+Node: TypeAlias = tuple[Relation, str]  # a relation on an object
+
+
+class Open(NamedTuple):
+    """Neither true nor false. `may_pass` and `may_fail` say what the missing parameters could make of it."""
+
+    may_pass: bool
+    may_fail: bool
+    causes: "tuple[Open | RelationError | Node, ...]"
+
+    def __bool__(self) -> bool:
+        return False
+
+
+# A true value is its own proof: True, a list of proofs that all hold, or a tuple and the proof that
+# leads to its subject, as (subject, relation, object, terms, proof).
+Value: TypeAlias = bool | Open | list[Any] | tuple[str, str, str, Terms, Any]
+
+CYCLE = Open(False, False, ())
+
+
+def _any_of(doubts: list[Open]) -> Open:
+    return Open(any(d.may_pass for d in doubts), all(d.may_fail for d in doubts), tuple(doubts))
+
+
+def _all_of(doubts: list[Open]) -> Open:
+    return Open(all(d.may_pass for d in doubts), any(d.may_fail for d in doubts), tuple(doubts))
+
+
+class Question:
+    """What all the evaluations behind one answer share."""
+
+    __slots__ = ("_conditions", "model", "now", "params", "reader", "steps_left")
+
+    def __init__(self, model: Model, reader: Reader, params: Mapping[str, Any], now: datetime | None) -> None:
+        self.model = model
+        self.reader = reader
+        self.params = params
+        self.now = now
+        self.steps_left = MAX_STEPS
+        self._conditions: dict[Terms, bool | Open] = {}
+
+    def step(self) -> None:
+        self.steps_left -= 1
+        if self.steps_left < 0:
+            raise TooManySteps("the answer takes too many steps: too many tuples lie on the way to it")
+
+    def holds(self, terms: Terms) -> bool | Open:
+        if terms.condition is None:
+            return True
+        if terms not in self._conditions:
+            self.step()
+            try:
+                condition = self.model.conditions[terms.condition]
+                self._conditions[terms] = condition.holds(terms.params, self.params, self.now)
+            except ConditionError as error:
+                waits = isinstance(error, MissingParameter)
+                self._conditions[terms] = Open(waits, waits, (error,))
+        return self._conditions[terms]
+
+
+class Evaluation:
+    """The meaning of each rule, for one subject. Subclasses differ in how they get another node's value."""
+
+    __slots__ = ("names", "passed_through", "question", "reader", "root", "subject", "values")
+
+    def __init__(self, question: Question, reader: Reader, subject: str, root: Node) -> None:
+        self.question = question
+        self.reader = reader
+        self.subject = subject
+        self.root = root
+        self.values: dict[Node, Value] = {}
+        self.passed_through: list[Node] = []  # the relations that were read after a `from`
+        kind = kind_of(subject)
+        self.names = [(subject, kind)]  # the names that a tuple may know this subject by, and their kinds
+        if "#" in kind:  # a userset is part of itself, and of no wildcard
+            self.values[question.model.relation(*kind.split("#")), subject.partition("#")[0]] = True
+        elif kind != subject:
+            self.names.append((kind + ":*", kind + ":*"))
+
+    @property
+    def value(self) -> Value:
+        return self.values[self.root]
+
+    def visit(self, node: Node, hops: int) -> Value:
+        """Recall only, which is how a finished evaluation is explained."""
+        return self.values.get(node, CYCLE)
+
+    def rule(self, rule: Rule, relation: Relation, object: str) -> Value:
+        if isinstance(rule, Computed):
+            return self.visit((relation.siblings[rule.relation], object), 0)
+        if not isinstance(rule, Combined):
+            return self._tuples(rule, relation, object)
+        doubts: list[Open] = []
+        if rule.operator == "or":
+            for part in rule.parts:
+                if value := self.rule(part, relation, object):
+                    return value
+                if isinstance(value, Open):
+                    doubts.append(value)
+            return _any_of(doubts) if doubts else False
+        proofs: list[Value] = []
+        for part in rule.parts:
+            value = self.rule(part, relation, object)
+            if rule.operator == "but not" and part is rule.parts[1]:
+                value = (
+                    Open(value.may_fail, value.may_pass, (value,)) if isinstance(value, Open) else not value
+                )
+            if value is False:
+                return False
+            if isinstance(value, Open):
+                doubts.append(value)
+            proofs.append(value)
+        return _all_of(doubts) if doubts else proofs
+
+    def _tuples(self, rule: Direct | Inherited, relation: Relation, object: str) -> Value:
+        doubts: list[Open] = []
+        # A tuple that this model wouldn't admit, left from an earlier one, is passed over.
+        if isinstance(rule, Direct):
+            for name, kind in self.names:
+                conditions = relation.assignable.get(kind)
+                terms = self.reader.find(name, relation.name, object) if conditions else None
+                if conditions and terms and terms.condition in conditions:
+                    if held := self.question.holds(terms):
+                        return name, relation.name, object, terms, True
+                    if isinstance(held, Open):
+                        doubts.append(held)
+        else:
+            self.passed_through.append((relation.siblings[rule.through], object))
+        for through, kind, conditions, target in rule.links:
+            for name, terms in self.reader.subjects(kind, through, object):
+                if terms.condition not in conditions or (held := self.question.holds(terms)) is False:
+                    continue
+                value = self.visit((target, name.partition("#")[0]), 1)
+                if value is False:
+                    continue
+                if value and held:
+                    return name, through, object, terms, value
+                doubts.append(_all_of([side for side in (held, value) if isinstance(side, Open)]))
+        return _any_of(doubts) if doubts else False
+
+    def error(self) -> RelationError | None:
+        """The error that keeps the answer open, if it is more than a cycle."""
+        value = self.value
+        pending: list[Open | RelationError | Node] = [value] if isinstance(value, Open) else []
+        seen: set[Node] = set()
+        while pending:
+            cause = pending.pop()
+            if isinstance(cause, RelationError):
+                return cause
+            if isinstance(cause, Open):
+                pending += reversed(cause.causes)
+            elif cause not in seen and isinstance(value := self.values[cause], Open):
+                seen.add(cause)
+                pending.append(value)
+        return None
+
+
+class _Descent(Evaluation):
+    """Depth first, each node once. What it settles is right, but it may leave open what could be settled."""
+
+    __slots__ = ("level",)
+    level: int
+
+    def visit(self, node: Node, hops: int) -> Value:
+        self.question.step()
+        value = self.values.get(node)
+        if value is None:
+            if self.level >= MAX_DEPTH:
+                return CYCLE
+            self.values[node] = CYCLE
+            self.level += 1
+            value = self.values[node] = self.rule(node[0].rule, *node)
+            self.level -= 1
+        return value
+
+
+class _Fixpoint(Evaluation):
+    """Breadth first, so a node's depth is its shortest distance; then values spread until none changes."""
+
+    def solve(self) -> None:
+        self.depths = {self.root: 0}
+        self.frontier = deque([self.root])
+        self.readers: dict[Node, set[int]] = {}
+        self.order: list[Node] = []
+        self.stale: set[int] = set()
+        self.heap: list[int] = []
+        while self.frontier:
+            node = self.frontier.popleft()
+            if node in self.values:
+                continue
+            if self.depths[node] >= MAX_DEPTH:
+                cause = f"{node[0].name} on {node[1]} lies beyond a chain of {MAX_DEPTH} tuples, the limit"
+                self.values[node] = Open(False, False, (TooDeep(cause),))
+            else:
+                self.order.append(node)
+                self._update(len(self.order) - 1)
+        while self.heap:  # the farthest first, so that a wide node waits for all its children
+            index = -heappop(self.heap)
+            self.stale.remove(index)
+            if isinstance(self.values[self.order[index]], Open):
+                self._update(index)
+
+    def _update(self, index: int) -> None:
+        self.current, node = index, self.order[index]
+        before = self.values.get(node, CYCLE)
+        value = self.values[node] = self.rule(node[0].rule, *node)
+        if not (isinstance(value, Open) and isinstance(before, Open) and value[:2] == before[:2]):
+            for reader in self.readers.get(node, set()) - self.stale:
+                self.stale.add(reader)
+                heappush(self.heap, -reader)
+
+    def visit(self, node: Node, hops: int) -> Value:
+        self.question.step()
+        self.readers.setdefault(node, set()).add(self.current)
+        depth = self.depths[self.order[self.current]] + hops
+        if depth < self.depths.get(node, depth + 1):
+            self.depths[node] = depth
+            (self.frontier.append if hops else self.frontier.appendleft)(node)
+        value = self.values.get(node, CYCLE)
+        return Open(value.may_pass, value.may_fail, (node,)) if isinstance(value, Open) else value
+
+
+def evaluate(question: Question, reader: Reader, subject: str, root: Node) -> Evaluation:
+    descent = _Descent(question, reader, subject, root)
+    descent.level = 0
+    if not isinstance(descent.visit(root, 0), Open):
+        return descent
+    fixpoint = _Fixpoint(question, reader, subject, root)
+    fixpoint.solve()
+    return fixpoint

@@ -1,0 +1,148 @@
+"""Loans, as a layer over the plain evaluator.
+
+A check passes plainly, or with one lent tuple in place while its lender holds that tuple's relation and
+passes the same check. The lender may have borrowed it in turn, from a loan with hops to spare.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from datetime import datetime
+from typing import NamedTuple
+
+from counterfoil.relations.changes import Loan
+from counterfoil.relations.errors import RelationError
+from counterfoil.relations.evaluation import Evaluation, Node, Open, Question, evaluate
+from counterfoil.relations.history import History, value_at
+from counterfoil.relations.reader import Overlay, Reader
+from counterfoil.relations.tuples import PLAIN, kind_of
+
+
+class Backing(NamedTuple):
+    """The loans from the first lender down to the subject, and how that lender holds the relation."""
+
+    chain: tuple[Loan, ...]
+    holding: Evaluation
+
+
+class Setback(NamedTuple):
+    """Why a loan gave nothing."""
+
+    loan: Loan
+    reason: str
+    evaluation: Evaluation | None = None
+
+
+class Inquiry:
+    """One check, loans included. With `maybe`, whatever only waits for a parameter passes."""
+
+    __slots__ = ("backing", "error", "evaluation", "maybe", "passed", "question", "root", "setbacks")
+
+    def __init__(self, question: Question, subject: str, root: Node, *, maybe: bool = False) -> None:
+        self.question = question
+        self.root = root
+        self.maybe = maybe
+        self.error: RelationError | None = None
+        self.backing: Backing | None = None
+        self.setbacks: list[Setback] = []
+        self.evaluation = evaluate(question, question.reader, subject, root)
+        self.passed = self._passes(self.evaluation) or (question.reader.lending and self._borrows(subject))
+
+    def allowed(self) -> bool:
+        if self.error and not self.passed:
+            raise self.error
+        return self.passed
+
+    def _passes(self, evaluation: Evaluation) -> bool:
+        value = evaluation.value
+        if isinstance(value, Open):
+            self.error = self.error or evaluation.error()
+            return self.maybe and value.may_pass
+        return bool(value)
+
+    def _borrows(self, subject: str) -> bool:
+        # A tuple that the failed evaluation never looked for can't change its result.
+        for node in dict.fromkeys([*self.evaluation.values, *self.evaluation.passed_through]):
+            if self._loans(subject, node):
+                evaluation = evaluate(self.question, self._with(subject, node), subject, self.root)
+                if not self._passes(evaluation):
+                    reason = f"{subject} doesn't pass even with it"
+                    self.setbacks += [
+                        Setback(loan, reason, evaluation) for loan in self._loans(subject, node)
+                    ]
+                elif backing := self.trace(subject, node):
+                    self.evaluation, self.backing = evaluation, backing
+                    return True
+        return False
+
+    def trace(self, borrower: str, node: Node, hops: int = 0) -> Backing | None:
+        """The shortest chain of loans of `node` to `borrower` that leaves `hops` more to be made."""
+        now, reader = self.question.now, self.question.reader
+        queue: deque[tuple[str, tuple[Loan, ...]]] = deque([(borrower, ())])
+        seen = {borrower}
+        while queue:
+            holder, below = queue.popleft()
+            for loan in self._loans(holder, node):
+                self.question.step()
+                if now is None or now >= loan.expires:
+                    self.setbacks.append(Setback(loan, "it has expired" if now else "the check has no `now`"))
+                elif loan.depth < len(below) + hops:
+                    self.setbacks.append(Setback(loan, "it can't be passed on that far"))
+                elif loan.lender not in seen:
+                    seen.add(loan.lender)
+                    holding = self._vouches(loan, node, reader)
+                    if holding:
+                        return Backing((loan, *below), holding)
+                    if self._loans(loan.lender, node) and self._vouches(
+                        loan, node, self._with(loan.lender, node)
+                    ):
+                        self.setbacks.pop()  # it was no fault that this lender had only borrowed it
+                        queue.append((loan.lender, (loan, *below)))
+        return None
+
+    def _vouches(self, loan: Loan, node: Node, reader: Reader) -> Evaluation | None:
+        evaluations = []
+        for needed in dict.fromkeys([node, self.root]):
+            evaluations.append(evaluate(self.question, reader, loan.lender, needed))
+            if not self._passes(evaluations[-1]):
+                reason = f"{loan.lender} doesn't have {needed[0].name} on {needed[1]}"
+                self.setbacks.append(Setback(loan, reason, evaluations[-1]))
+                return None
+        return evaluations[0]
+
+    def _loans(self, borrower: str, node: Node) -> list[Loan]:
+        relation, object = node
+        if None not in relation.assignable.get(kind_of(borrower), ()):
+            return []
+        return list(self.question.reader.loans(borrower, relation.name, object))
+
+    def _with(self, borrower: str, node: Node) -> Reader:
+        return Overlay(self.question.reader, {(borrower, node[0].name, node[1]): PLAIN})
+
+
+def cascade(history: History, revision: int, withdrawn: Loan, now: datetime | None) -> Iterator[Loan]:
+    """The loans that were passed on from `withdrawn`, and that no other loan still carries."""
+    import networkx as nx
+
+    def loan_on(lender: tuple[str, str, str], borrower: tuple[str, str, str]) -> Loan | None:
+        loan: Loan | None = value_at(history.loans[lender][borrower]["timeline"], revision)
+        return None if loan == withdrawn else loan
+
+    standing = nx.subgraph_view(history.loans, filter_edge=lambda *edge: loan_on(*edge) is not None)
+    start = (withdrawn.borrower, withdrawn.relation, withdrawn.object)
+    for holder in sorted(nx.descendants(standing, start) | {start}):
+        onward = [
+            loan for other in sorted(standing[holder]) if (loan := loan_on(holder, other)) and loan.onward
+        ]
+        # Walk up from this holder, looking for a first-hand loan with enough hops to reach past it.
+        level, seen, hops, carried = {holder}, {holder}, 1, False
+        while onward and level and not carried:
+            above = (loan_on(*edge) for node in level for edge in standing.in_edges(node))
+            usable = [
+                loan for loan in above if loan and loan.depth >= hops and not (now and now >= loan.expires)
+            ]
+            carried = any(not loan.onward for loan in usable)
+            level = {(loan.lender, loan.relation, loan.object) for loan in usable} - seen
+            seen |= level
+            hops += 1
+        if not carried:
+            yield from onward

@@ -1,0 +1,130 @@
+"""Tuples, and the spelling of the names in them."""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any, NamedTuple, TypeAlias
+
+from counterfoil.relations.errors import InvalidRequest, InvalidTuple, quoted
+
+MAX_PARAMS_BYTES = 32_768
+
+NAME = r"[A-Za-z_][A-Za-z0-9_-]*+(?:[./][A-Za-z0-9_-]++)*+"
+# Ranges rather than Unicode categories, which change with Python's version and would change a replay.
+_BARRED = r"\s#:,\x00-\x1f\x7f-\x9f\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ud800-\udfff\ufeff"
+_ID = rf"[^*{_BARRED}][^{_BARRED}]{{0,511}}"
+OBJECT = re.compile(rf"({NAME}):{_ID}")
+SUBJECT = re.compile(rf"({NAME}):(?:\*|{_ID}(?:#({NAME}))?)")
+RELATION = re.compile(NAME)
+_ID_PART = re.compile(rf"[^*{_BARRED}]+")
+
+_ID_RULE = "an id has 1 to 512 characters, no white space, '#', ':' or ',', and no '*' at its start"
+OBJECT_FORM = f"write type:id, where {_ID_RULE}"
+SUBJECT_FORM = f"write type:id, type:id#relation or type:*, where {_ID_RULE}"
+
+
+class RelationTuple(NamedTuple):
+    """`subject` has `relation` on `object`, while the model's named `condition` holds, if there is one."""
+
+    subject: str
+    relation: str
+    object: str
+    condition: str | None = None
+    params: Mapping[str, Any] | None = None
+
+    def __str__(self) -> str:
+        text = f"{self.subject} {self.relation} {self.object}"
+        if self.condition:
+            text += f" with {self.condition}"
+        return f"{text} {json.dumps(dict(self.params), default=str)}" if self.params else text
+
+
+class PlacedTuple(RelationTuple):
+    """A tuple that knows its file and line, so that whoever refuses it can say where it is."""
+
+    place: str
+
+
+Triple: TypeAlias = tuple[str, str, str]
+TupleLike: TypeAlias = RelationTuple | Triple | tuple[str, str, str, str, Mapping[str, Any]]
+
+
+class Terms(NamedTuple):
+    """What a tuple holds besides its three names. The parameters are JSON text, so nobody can alter them."""
+
+    condition: str | None = None
+    params: str = "{}"
+
+    def on(self, subject: str, relation: str, object: str) -> RelationTuple:
+        return RelationTuple(subject, relation, object, self.condition, json.loads(self.params) or None)
+
+
+PLAIN = Terms()
+
+
+def valid_id(text: str) -> bool:
+    """May this text be an id, or part of one, without making a userset, another type or a wildcard?"""
+    return _ID_PART.fullmatch(text) is not None
+
+
+def kind_of(subject: str) -> str:
+    """The type restriction that a subject falls under: `user`, `user:*` or `group#member`."""
+    type, _, rest = subject.partition(":")
+    if "#" in rest:
+        return type + rest[rest.index("#") :]
+    return subject if rest == "*" else type
+
+
+def aware(time: datetime, name: str) -> datetime:
+    if not isinstance(time, datetime) or time.utcoffset() is None:
+        raise InvalidRequest(f"{name} must be a datetime with a time zone, not {quoted(time)}")
+    return time
+
+
+def split(item: TupleLike) -> tuple[Triple, Terms]:
+    """Check a tuple's form, whatever the model."""
+    if not isinstance(item, tuple | list) or not 3 <= len(item) <= 5:
+        raise InvalidTuple("a tuple is (subject, relation, object) or a RelationTuple; pass a list of them")
+    subject, relation, object, condition, params = (*item, None, None)[:5]
+    if not isinstance(subject, str) or not SUBJECT.fullmatch(subject):
+        raise InvalidTuple(f"{quoted(subject)} is not a subject: {SUBJECT_FORM}")
+    if not isinstance(relation, str) or not RELATION.fullmatch(relation):
+        raise InvalidTuple(f"{quoted(relation)} is not the name of a relation")
+    if not isinstance(object, str) or not OBJECT.fullmatch(object):
+        raise InvalidTuple(f"{quoted(object)} is not an object: {OBJECT_FORM}")
+    if condition is None and not params:
+        return (subject, relation, object), PLAIN
+    if not isinstance(condition, str) or not isinstance(params, Mapping | None):
+        raise InvalidTuple("a conditional tuple needs the condition's name, and its parameters as a mapping")
+    return (subject, relation, object), Terms(condition, params_text(params or {}))
+
+
+def params_text(params: Mapping[str, Any]) -> str:
+    encoder = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, default=_spelled)
+    text = ""
+    try:
+        # Piece by piece, since a few YAML aliases can stand for gigabytes.
+        for piece in encoder.iterencode(dict(params)):
+            text += piece
+            if len(text) > MAX_PARAMS_BYTES:
+                raise InvalidTuple(f"its parameters take more than {MAX_PARAMS_BYTES:,} bytes as JSON")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidTuple(f"its parameters are not JSON data: {error}") from None
+    return text
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return f"{Decimal(value // timedelta(microseconds=1)) / 1_000_000:f}s"
+    raise TypeError(f"{quoted(value)} is a {type(value).__name__}")
+
+
+def refusal(item: object, cause: Exception) -> InvalidTuple:
+    """The error for one tuple of many, which says which."""
+    if isinstance(item, PlacedTuple):
+        return InvalidTuple(f"{item.place}: {cause}")
+    return InvalidTuple(f"tuple {quoted(item[:3] if isinstance(item, tuple) else item)}: {cause}")
