@@ -156,13 +156,14 @@ def _duration(value: object) -> timedelta:
 
 
 def _address(value: object) -> bytes:
+    """One spelling for each address. It is text in bytes, as the binding cuts bytes at a NUL too."""
     address = ipaddress.ip_address(_only(value, str))
-    # ::ffff:10.0.0.1 is 10.0.0.1, and must not slip past a rule that names the latter.
-    return (getattr(address, "ipv4_mapped", None) or address).packed
+    # ::ffff:10.0.0.1 is 10.0.0.1, and must not slip past a rule that names the latter. Nor must a %zone.
+    return str(getattr(address, "ipv4_mapped", None) or address).partition("%")[0].encode()
 
 
 def _in_cidr(address: bytes, network: str) -> bool:
-    return ipaddress.ip_address(bytes(address)) in ipaddress.ip_network(network, strict=False)
+    return ipaddress.ip_address(address.decode()) in ipaddress.ip_network(network, strict=False)
 
 
 def _anything(value: object) -> object:
