@@ -21,12 +21,8 @@ class _Compact(GenerateJsonSchema):
     ignored_warning_kinds = GenerateJsonSchema.ignored_warning_kinds | {"non-serializable-default"}
 
     def generate_inner(self, schema: Any) -> Schema:
-        cls = schema.get("cls")
-        if self.mode == "serialization" and hasattr(cls, "__table__"):
-            raise DefinitionError(
-                f"{cls.__name__} is a table class, so a new column would reach the model. "
-                "Declare the fields in a model of their own, and pass that as returns="
-            )
+        if self.mode == "serialization":
+            _refuse_tables(schema.get("cls"))
         return super().generate_inner(schema)
 
     def field_title_should_be_set(self, schema: Any) -> bool:
@@ -38,10 +34,22 @@ class _Compact(GenerateJsonSchema):
         return dict(described["anyOf"][0]) if "anyOf" in described else {"type": "string"}
 
 
+def _refuse_tables(annotation: Any) -> None:
+    if isinstance(annotation, type) and hasattr(annotation, "__table__"):
+        raise DefinitionError(
+            f"{annotation.__name__} is a table class, so a new column would reach the model. "
+            "Declare the fields in a model of their own, and pass that as returns="
+        )
+    for part in get_args(annotation):
+        _refuse_tables(part)
+
+
 def describe(
     annotation: Any, mode: Literal["validation", "serialization"]
 ) -> tuple[TypeAdapter[Any], Schema]:
     """A type's adapter and its schema, by field names and not aliases."""
+    if mode == "serialization":
+        _refuse_tables(annotation)
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(annotation)
         schema = adapter.json_schema(by_alias=False, mode=mode, schema_generator=_Compact)

@@ -30,7 +30,7 @@ class RelatedSpec(Frozen):
 class ApprovalSpec(Frozen):
     permission: str
     requires: tuple[RelatedSpec, ...] = ()
-    unless: dict[str, Constraint] = {}  # noqa: RUF012 (pydantic copies it)
+    unless: dict[str, Constraint] = {}
     """No approval is needed when there are constraints here and all of them hold."""
     expires_seconds: float
     allow_self: bool = False

@@ -33,6 +33,7 @@ COLLECTIONS: dict[Any, type] = {
     abc.Set: frozenset,
     abc.MutableSet: set,
 }
+MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 
 class Unfit(ValueError):
@@ -152,10 +153,10 @@ def _build(annotation: Any, value: Any) -> Any:
         if not given or given[-1] is ...:
             given = (given[0] if given else Any,) * len(value)
         return tuple(typed(kind, item) for kind, item in zip(given, value, strict=True))
-    if isinstance(value, dict) and cls in (dict, abc.Mapping, abc.MutableMapping):
+    if isinstance(value, dict) and cls in MAPPINGS:
         keys, values = given or (Any, Any)
         return {typed(keys, key): typed(values, item) for key, item in value.items()}
-    if isinstance(value, list | dict) and (cls in COLLECTIONS or cls in (tuple, dict)):
+    if cls in COLLECTIONS or cls in (tuple, *MAPPINGS):
         raise Unfit(f"Input doesn't fit {annotation}")
     return _leaf(annotation).validate_python(deepcopy(value))
 
