@@ -1,0 +1,245 @@
+"""The Orchestrator: a facade with no logic of its own."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import anyio
+from pydantic import BaseModel
+
+from counterfoil.agents import Agent, Model, Related
+from counterfoil.credentials import Keys, Principal, Scope
+from counterfoil.orchestrator.audit.replay import Recording, Replay, replay
+from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, SessionBusy
+from counterfoil.orchestrator.limits import Limits
+from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.log.log import Clock
+from counterfoil.orchestrator.run import Call, Run, describe
+from counterfoil.orchestrator.runtime import commands, recovery
+from counterfoil.orchestrator.runtime.host import Deps, PermissionSource
+from counterfoil.orchestrator.runtime.intake import Intake, Wish, outside_tools
+from counterfoil.orchestrator.runtime.ownership import Owner
+from counterfoil.orchestrator.runtime.relations import AllRelations
+from counterfoil.orchestrator.runtime.setup import Setup
+from counterfoil.orchestrator.runtime.stream import Stream, stream
+from counterfoil.store import Store
+
+
+class Orchestrator:
+    """Runs agents for any number of users at once. Open it with `async with`.
+
+    The first agent is the default entry. `store` is a path, a database URL or ":memory:". The signing
+    key is made on first use in a file beside the database, unless `keys` gives it or its file.
+    """
+
+    def __init__(
+        self,
+        *agents: Agent,
+        store: str | os.PathLike[str] | Store = ":memory:",
+        relation_model: str | Path | None = None,
+        permission_source: PermissionSource | None = None,
+        guards: Mapping[str, Related] | None = None,
+        deps: Deps | None = None,
+        max_depth: int = 3,
+        limits: Limits | None = None,
+        keys: Keys | str | os.PathLike[str] | None = None,
+        issuer: str = "counterfoil",
+        clock: Clock = time.time,
+        models: Mapping[str, Model | str] | None = None,
+    ) -> None:
+        self._setup = Setup(
+            agents=agents,
+            store=store,
+            relation_model=relation_model,
+            permission_source=permission_source,
+            guards=guards,
+            deps=deps,
+            max_depth=max_depth,
+            limits=limits or Limits(),
+            keys=keys,
+            issuer=issuer,
+            clock=clock,
+            models=models,
+        )
+        self._opened: tuple[Owner, Intake, AsyncExitStack] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._opened:
+            raise CounterfoilError("This orchestrator is open already. Share it, and open it only once.")
+        async with AsyncExitStack() as stack:
+            owner = Owner(await self._setup.services(stack))
+            self._opened = owner, Intake(owner, self._setup.agents[0].name), stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Runs in flight are paused, and can be resumed."""
+        owner, _intake, stack = self._parts
+        async with stack:
+            try:
+                with anyio.CancelScope(shield=True):
+                    await owner.close()
+            finally:
+                self._opened = None
+
+    @property
+    def _parts(self) -> tuple[Owner, Intake, AsyncExitStack]:
+        if not self._opened:
+            raise CounterfoilError("This orchestrator is not open. Use it inside `async with`.")
+        return self._opened
+
+    @property
+    def _owner(self) -> Owner:
+        return self._parts[0]
+
+    @property
+    def _intake(self) -> Intake:
+        return self._parts[1]
+
+    @property
+    def relations(self) -> AllRelations:
+        return AllRelations(self._owner.services.tenants, "default")
+
+    async def run(
+        self,
+        prompt: str | BaseModel,
+        *,
+        user: Principal | None = None,
+        session: str | None = None,
+        agent: str | None = None,
+        scope: Scope | None = None,
+        context: Any = None,
+        run_id: str | None = None,
+    ) -> Run:
+        """Run until there is an answer, or until only an approval can move the run on.
+
+        `context` is the host's JSON data: it is logged, and never reaches a model. The same `run_id`
+        again gives that run. If this call is cancelled, the run stops where it is and can be resumed.
+        """
+        return await self._run(Wish(prompt, user, session, agent, scope, context, run_id))
+
+    def stream(
+        self,
+        prompt: str | BaseModel,
+        *,
+        user: Principal | None = None,
+        session: str | None = None,
+        agent: str | None = None,
+        scope: Scope | None = None,
+        context: Any = None,
+        run_id: str | None = None,
+    ) -> AbstractAsyncContextManager[Stream]:
+        """Like `run`, with updates that are safe to forward to the user. Leaving early cancels the run."""
+        wish = Wish(prompt, user, session, agent, scope, context, run_id)
+        return stream(self._owner, self._intake, wish, self._answer)
+
+    async def submit(
+        self,
+        prompt: str | BaseModel,
+        *,
+        user: Principal | None = None,
+        session: str | None = None,
+        agent: str | None = None,
+        scope: Scope | None = None,
+        context: Any = None,
+        run_id: str | None = None,
+    ) -> Run:
+        """Like `run`, but return as soon as the request is durable. `wait` gives the outcome."""
+        run_id, _ = await self._intake.admit(Wish(prompt, user, session, agent, scope, context, run_id))
+        return await self.get(run_id)
+
+    async def trial(
+        self,
+        prompt: str | BaseModel,
+        *,
+        by: Principal,
+        reason: str,
+        agent: str | None = None,
+        context: Any = None,
+    ) -> Run:
+        """An administrator's run, with relation checks waived and read-only tools only.
+
+        `by` needs the permission `counterfoil:trial`, as well as each tool's own.
+        """
+        if not commands.checked_reason(reason).strip():
+            raise BadRequest("A trial run needs a reason, which is logged.")
+        return await self._run(Wish(prompt, by, agent=agent, context=context, trial=reason))
+
+    async def _run(self, wish: Wish) -> Run:
+        run_id, drive = await self._intake.admit(wish)
+        return self._answer(await self._owner.settle(run_id, drive=drive))
+
+    def _answer(self, journal: Journal) -> Run:
+        if blocker := journal.state.blocked_by:
+            raise SessionBusy(blocker)
+        if journal.state.ending and journal.state.ending.reason == "forbidden":
+            raise Forbidden(journal.state.ending.message)
+        return self._describe(journal)
+
+    def _describe(self, journal: Journal) -> Run:
+        return describe(journal.state, journal.events, self._owner.services.toolkit.agents)
+
+    async def get(self, run_id: str) -> Run:
+        return self._describe(await Journal.load(self._owner.log, run_id, trusted=False))
+
+    async def wait(self, run_id: str) -> Run:
+        """Wait until a run has ended or waits for an approval. Cancelling this leaves the run going."""
+        outside_tools("wait for a run")
+        return self._describe(await self._owner.settle(run_id, caller=False))
+
+    async def resume(self, run_id: str) -> Run:
+        """Carry on a run after an approval or a crash. One that another process drives is left to it."""
+        outside_tools("resume a run")
+        return self._describe(await self._owner.settle(run_id, follow=False))
+
+    async def recover(self) -> list[Run]:
+        """Carry on every run that can move and has no live driver."""
+        outside_tools("resume a run")
+        return [self._describe(journal) for journal in await recovery.recover(self._owner)]
+
+    async def approvals(self, *, by: Principal) -> list[Call]:
+        """The waiting calls that this user may answer, oldest first."""
+        return await recovery.inbox(self._owner.services, by)
+
+    async def approve(self, run_id: str, pending_id: str, *, by: Principal, reason: str = "") -> Run:
+        """Record the answer. `resume` then carries on the run, if it had stopped to wait."""
+        return await self._reply(run_id, pending_id, by, reason, approved=True)
+
+    async def reject(self, run_id: str, pending_id: str, *, by: Principal, reason: str = "") -> Run:
+        """Record the answer. The model is told the reason."""
+        return await self._reply(run_id, pending_id, by, reason, approved=False)
+
+    async def _reply(self, run_id: str, call: str, by: Principal, reason: str, *, approved: bool) -> Run:
+        outside_tools("answer an approval request")
+        log, services = self._owner.log, self._owner.services
+        return await self._told(
+            await commands.answer(log, services, run_id, call, by, approved=approved, reason=reason)
+        )
+
+    async def revoke(
+        self, run_id: str, grant_id: str | None = None, *, by: Principal | None = None, reason: str = ""
+    ) -> Run:
+        """Stop a grant's whole subtree; by default the root's. `by` is recorded, not checked."""
+        return await self._told(
+            await commands.revoke(self._owner.log, run_id, grant_id, by.id if by else None, reason)
+        )
+
+    async def cancel(self, run_id: str, *, by: Principal | None = None, reason: str = "") -> Run:
+        """End a run, unless it has ended. `by` is recorded, not checked."""
+        return await self._told(await commands.cancel(self._owner.log, run_id, by.id if by else None, reason))
+
+    async def _told(self, journal: Journal) -> Run:
+        await self._owner.notify(journal.state.id)
+        return self._describe(journal)
+
+    async def replay(self, source: str) -> Replay:
+        """Derive a run's decisions again from its inputs, and compare."""
+        return replay(await Recording.load(self._owner.log, source))
+
+    async def jwks(self) -> dict[str, Any]:
+        """The public keys that services verify tokens with."""
+        keys = (await self._owner.services.signing()).keys
+        keys.refresh()
+        return keys.jwks()

@@ -1,0 +1,1 @@
+"""Reading the log: replay, search, what-if, verification, export and erasure."""

@@ -1,0 +1,3 @@
+from counterfoil.orchestrator.cli import main
+
+main()

@@ -1,0 +1,37 @@
+"""From an input to its decisions. Live runs, resumed runs and replay all come through here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core import calls, lifecycle, turns
+from counterfoil.orchestrator.core.facts import Decisions, Facts
+from counterfoil.orchestrator.core.state import State
+
+_RULES: dict[type[ev.Input], Callable[[State, Any, Facts], Decisions]] = {
+    ev.RunRequested: lifecycle.on_requested,
+    ev.RunStarted: lifecycle.on_started,
+    ev.SessionBlocked: lifecycle.on_blocked,
+    ev.GrantRevoked: lifecycle.on_revoked,
+    ev.RunCancelled: lifecycle.on_cancelled,
+    ev.ModelReplied: turns.on_replied,
+    ev.ModelFailed: turns.on_failed,
+    ev.CallPrepared: calls.on_prepared,
+    ev.CallTimedOut: calls.on_timed_out,
+    ev.ApprovalAnswered: calls.on_answered,
+}
+
+
+def decide(state: State, event: ev.Input, facts: Facts) -> Decisions:
+    """`state` already holds `event`. Fold in each decision before asking for the next."""
+    if state.ending:
+        return
+    if isinstance(event, ev.RunResumed):  # before expiry: the time that the run stood still doesn't count
+        yield from lifecycle.on_resumed(state, event, facts)
+    if state.mortal or state.waiting:
+        yield from lifecycle.expire(state, facts)
+    if rule := _RULES.get(type(event)):
+        yield from rule(state, event, facts)
+    while state.ready and state.status == "running":
+        yield from turns.take_turn(state, next(iter(state.ready.values())), facts)
+    yield from lifecycle.conclude(state)

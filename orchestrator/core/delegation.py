@@ -1,0 +1,78 @@
+"""Grants: the root's, a child's, and which children are on offer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from counterfoil.agents.specs import AgentSpec
+from counterfoil.credentials import Grant, Scope, ScopeError
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.core.facts import Facts, Refusal
+from counterfoil.orchestrator.core.gate import agent_gate, gate
+from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState, State
+
+
+def root_grant(state: State, catalogue: Catalogue) -> Grant:
+    entry = catalogue.agents[state.request.agent]
+    tools = catalogue.reach[entry.name].usable_by(state.user)
+    grant = Grant.root(ROOT, entry.name, tools, catalogue.max_depth)
+    for scope in (entry.scope, state.request.scope):
+        if scope is not None:
+            grant = grant.narrow(scope, catalogue.kinds, state.now, strict=False)
+    return grant
+
+
+def child_grant(state: State, call: CallState, facts: Facts, lookups: ev.Lookups) -> Grant | Refusal:
+    parent, catalogue, arguments = call.agent, facts.catalogue, call.arguments or {}
+    name = arguments["agent"]
+    if name not in catalogue.agents or name not in catalogue.agents[parent.name].delegates:
+        return Refusal("unknown_agent", f"{parent.name} has no sub-agent {name}")
+    if refusal := agent_gate(state, catalogue.agents[name], facts, lookups):
+        return refusal
+    if not parent.offer or name not in parent.offer.delegates:
+        return Refusal("not_offered", f"{name} was not on offer")
+    if len(state.agents) >= catalogue.limits.max_agents:
+        rule = f"a run may have at most {catalogue.limits.max_agents} agents"
+        return Refusal("limit", f"{rule} (Limits.max_agents)", rule)
+    asked = asked_scope(arguments)
+    if missing := [tool for tool in asked.tools or () if tool not in parent.grant.tools]:
+        rule = f"you cannot pass on {', '.join(missing)}"
+        return Refusal("scope", f"grant {parent.grant.id} does not hold {', '.join(missing)}", rule)
+    grant = _widest_child(state, parent, catalogue.agents[name], catalogue)
+    if asked.tools is not None:
+        asked = asked_scope({**arguments, "tools": [tool for tool in asked.tools if tool in grant.tools]})
+    try:
+        return grant.narrow(asked, catalogue.kinds, state.now, strict=True)
+    except ScopeError as error:
+        return Refusal("scope" if error.reason == "not_held" else "invalid_arguments", str(error), str(error))
+
+
+def asked_scope(arguments: Mapping[str, Any]) -> Scope:
+    return Scope.model_validate({k: v for k, v in arguments.items() if k not in ("agent", "task")})
+
+
+def on_offer(state: State, parent: AgentState, facts: Facts) -> dict[str, tuple[str, ...]]:
+    """The sub-agents that this user may use and that would have something to do, with their tools."""
+    catalogue = facts.catalogue
+    offer = {}
+    for name in catalogue.agents[parent.name].delegates if parent.grant.depth else ():
+        if agent_gate(state, catalogue.agents[name], facts):
+            continue
+        grant = _widest_child(state, parent, catalogue.agents[name], catalogue)
+        child, reach = AgentState(grant, parent, None, None), catalogue.reach[name]
+        tools = tuple(
+            tool
+            for tool in sorted(grant.tools)
+            if reach.tools[tool] <= grant.depth and not gate(state, child, catalogue.tools[tool], facts)
+        )
+        # An agent that was never meant to have tools, such as a writer, needs none to be of use.
+        if tools or any(
+            hops <= grant.depth and not catalogue.reach[a].tools for a, hops in reach.agents.items()
+        ):
+            offer[name] = tools
+    return offer
+
+
+def _widest_child(state: State, parent: AgentState, spec: AgentSpec, catalogue: Catalogue) -> Grant:
+    grant = parent.grant.child(f"g{len(state.agents) + 1}", spec.name, catalogue.reach[spec.name].tools)
+    return grant if spec.scope is None else grant.narrow(spec.scope, catalogue.kinds, state.now, strict=False)

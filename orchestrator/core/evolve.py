@@ -1,0 +1,307 @@
+"""How each event changes the state. Nothing is decided here, and no wording is made up here."""
+
+import hashlib
+import json
+from decimal import Decimal
+from functools import singledispatch
+from typing import Any, Literal
+
+from counterfoil.agents.messages import Message, ToolCall
+from counterfoil.credentials.grants import add, amount
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.state import AgentState, CallState, Job, State
+
+
+def begin(request: ev.RunRequested) -> State:
+    return State(request, request.user, request.catalogue, now=request.at, active_at=request.at)
+
+
+def evolve(state: State, event: ev.Event) -> None:
+    if isinstance(event, ev.Input):
+        state.now = event.at
+        if state.status == "running" and not isinstance(event, ev.Command | ev.RunResumed):
+            state.active_at = event.at
+    _evolve(event, state)
+
+
+def extend_history(history: str, message: Message) -> str:
+    text = history + message.model_dump_json(exclude_defaults=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@singledispatch
+def _evolve(event: ev.Event, state: State) -> None:
+    """Some events matter only for the decisions that follow them."""
+
+
+@_evolve.register
+def _run_driven(event: ev.RunStarted | ev.RunResumed, state: State) -> None:
+    if isinstance(event, ev.RunStarted):
+        state.start = event
+    state.status, state.abandoned = "running", False
+    state.fence, state.catalogue = event.fence, event.catalogue
+    state.idle_seconds, state.active_at = event.at - state.active_at, event.at
+    for agent in state.agents.values():
+        if agent.job:  # the last driver's model call is lost, and the filter has to run again
+            _make_ready(state, agent)
+
+
+@_evolve.register
+def _run_paused(event: ev.RunPaused, state: State) -> None:
+    state.status, state.abandoned = "queued", event.abandoned
+
+
+@_evolve.register
+def _session_blocked(event: ev.SessionBlocked, state: State) -> None:
+    state.blocked_by = event.by
+
+
+@_evolve.register
+def _time_passed(event: ev.TimePassed, state: State) -> None:
+    if event.grant:
+        _make_ready(state, state.agents[event.grant])
+
+
+@_evolve.register
+def _deadlines_shifted(event: ev.DeadlinesShifted, state: State) -> None:
+    for agent in state.mortal.values():
+        expires_at = (agent.grant.expires_at or 0) + event.seconds
+        agent.grant = agent.grant.model_copy(update={"expires_at": expires_at})
+
+
+@_evolve.register
+def _run_waiting(event: ev.RunWaiting, state: State) -> None:
+    state.status, state.abandoned = "waiting", False
+
+
+@_evolve.register
+def _run_ended(event: ev.RunEnded, state: State) -> None:
+    state.status, state.ending = event.status, event
+
+
+@_evolve.register
+def _grant_issued(event: ev.GrantIssued, state: State) -> None:
+    if event.call:
+        call = state.calls[event.call]
+        agent = call.child = AgentState(event.grant, call.agent, call, call.instructions)
+        call.phase = "running"
+        _assign(state, call, None)
+        prompt = (call.arguments or {})["task"]
+    else:
+        assert state.start
+        agent = AgentState(event.grant, None, None, state.request.instructions)
+        agent.history, agent.turn = state.start.history, state.start.turn
+        prompt = state.request.prompt
+    state.agents[event.grant.id] = agent
+    if event.grant.expires_at is not None:
+        state.mortal[event.grant.id] = agent
+    _say(agent, Message(role="user", content=prompt))
+    _make_ready(state, agent)
+
+
+@_evolve.register
+def _token_issued(event: ev.TokenIssued, state: State) -> None:
+    state.tokens[event.claims.jti] = event.claims
+
+
+@_evolve.register
+def _tools_offered(event: ev.ToolsOffered, state: State) -> None:
+    state.agents[event.grant].offer = event
+
+
+@_evolve.register
+def _model_requested(event: ev.ModelRequested, state: State) -> None:
+    agent = state.ready.pop(event.grant)
+    agent.requests += 1
+    _assign(state, agent, Job("think", event.grant, agent.requests))
+
+
+@_evolve.register
+def _model_replied(event: ev.ModelReplied, state: State) -> None:
+    agent, reply = state.agents[event.grant], event.reply
+    _assign(state, agent, None)
+    agent.turn += 1
+    agent.replies += 1
+    agent.failures = 0
+    agent.output = reply.text if event.output is None else event.output
+    state.input_tokens += reply.usage.input_tokens
+    state.output_tokens += reply.usage.output_tokens
+    for payer in agent.lineage():
+        payer.tokens_spent += max(0, reply.usage.total_tokens)
+    for number, asked in enumerate(reply.calls, 1):
+        # The id depends on nothing that races, and a model's own may repeat.
+        call = CallState(f"{event.grant}-{agent.turn}-{number}", agent, asked.name, asked.arguments, event.at)
+        state.calls[call.id] = call
+        agent.calls.append(call)
+        _queue(state, call)
+    agent.unsettled = len(agent.calls)
+    message = Message(
+        role="assistant",
+        content=reply.text,
+        calls=tuple(ToolCall(name=call.tool, arguments=call.raw, id=call.id) for call in agent.calls),
+        reasoning=reply.reasoning,
+        provider_data=reply.provider_data,
+    )
+    _say(agent, message)
+
+
+@_evolve.register
+def _model_failed(event: ev.ModelFailed, state: State) -> None:
+    agent = state.agents[event.grant]
+    agent.failures += 1
+    _assign(state, agent, None)
+
+
+@_evolve.register
+def _model_postponed(event: ev.ModelPostponed, state: State) -> None:
+    agent = state.agents[event.grant]
+    _assign(state, agent, Job("wait", event.grant, agent.requests, event.seconds))
+
+
+@_evolve.register
+def _answer_rejected(event: ev.AnswerRejected, state: State) -> None:
+    agent = state.agents[event.grant]
+    agent.corrections += 1
+    _say(agent, Message(role="user", content=event.message, correction=True))
+    _make_ready(state, agent)
+
+
+@_evolve.register
+def _agent_ended(event: ev.AgentEnded, state: State) -> None:
+    agent = state.agents[event.grant]
+    agent.ending = event
+    _assign(state, agent, None)
+    state.ready.pop(event.grant, None)
+    state.mortal.pop(event.grant, None)
+    if agent.call:
+        _settle(state, agent.call, event.code, event.message, agent.output)
+
+
+@_evolve.register
+def _call_prepared(event: ev.CallPrepared, state: State) -> None:
+    call = state.calls[event.call]
+    call.at, call.instructions = event.at, event.instructions
+    if call.arguments is None:
+        call.arguments = event.arguments
+    if event.withheld and state.user:
+        state.user = state.user.model_copy(update={"permissions": state.user.permissions - {*event.withheld}})
+
+
+@_evolve.register
+def _call_allowed(event: ev.CallAllowed, state: State) -> None:
+    call = state.calls[event.call]
+    call.phase, call.objects = "running", event.objects
+    call.attempts += 1
+    if call.attempts > 1:
+        return
+    arguments = call.arguments or {}
+    for payer in call.agent.lineage():
+        payer.made.append(call)
+        payer.calls_spent += 1
+        for name in payer.grant.totals.keys() & arguments.keys():
+            cost = amount(arguments[name]) or Decimal(0)
+            payer.totals_spent[name] = add(payer.totals_spent.get(name, Decimal(0)), cost)
+
+
+@_evolve.register
+def _call_denied(event: ev.CallDenied, state: State) -> None:
+    call = state.calls[event.call]
+    call.denial, call.objects = event, event.objects or call.objects
+    call.unknown = event.code == 504
+    _settle(state, call, event.code, event.message)
+
+
+@_evolve.register
+def _call_returned(event: ev.CallReturned, state: State) -> None:
+    call = state.calls[event.call]
+    call.returned, call.unknown = event, event.code == 504
+    if call.phase == "running":  # otherwise it comes too late for the model, and is only for the record
+        _settle(state, call, event.code, event.message, event.result)
+
+
+@_evolve.register
+def _call_interrupted(event: ev.CallInterrupted, state: State) -> None:
+    call = state.calls[event.call]
+    if event.outcome == "retry":
+        _queue(state, call)
+    else:
+        call.unknown = event.outcome == "unknown"
+        _settle(state, call, 504, event.message)
+
+
+@_evolve.register
+def _approval_requested(event: ev.ApprovalRequested, state: State) -> None:
+    call = state.waiting[event.call] = state.calls[event.call]
+    call.phase, call.expires_at = "waiting", event.expires_at
+    _assign(state, call, None)
+
+
+@_evolve.register
+def _approval_answered(event: ev.ApprovalAnswered, state: State) -> None:
+    state.calls[event.call].answer = event
+
+
+@_evolve.register
+def _approval_refused(event: ev.ApprovalRefused, state: State) -> None:
+    state.calls[event.call].answer = None
+
+
+@_evolve.register
+def _approval_granted(event: ev.ApprovalGranted, state: State) -> None:
+    call = state.waiting.pop(event.call)
+    call.approved = True
+    _queue(state, call)
+
+
+def _say(agent: AgentState, message: Message) -> None:
+    agent.messages.append(message)
+    agent.history = extend_history(agent.history, message)
+
+
+def _assign(state: State, holder: AgentState | CallState, job: Job | None) -> None:
+    if holder.job:
+        del state.jobs[holder.job]
+    holder.job = job
+    if job:
+        state.jobs[job] = None
+
+
+def _unpark(state: State) -> None:
+    if state.status == "waiting":
+        state.status = "queued"
+
+
+def _make_ready(state: State, agent: AgentState) -> None:
+    _assign(state, agent, None)
+    state.ready[agent.grant.id] = agent
+    _unpark(state)
+
+
+def _queue(state: State, call: CallState) -> None:
+    call.phase = "queued"
+    call.checks += 1
+    _assign(state, call, Job("call", call.id, call.checks))
+    _unpark(state)
+
+
+def _settle(state: State, call: CallState, code: int | None, message: str | None, result: Any = None) -> None:
+    """Give a call its one result. The model gets a turn's results together, in the order it asked."""
+    status: Literal["SUCCESS", "ERROR"] = "SUCCESS" if code is None else "ERROR"
+    outcome = {"result": result} if code is None else {"code": code, "message": message}
+    call.phase = "settled"
+    call.result = Message(
+        role="tool",
+        content=json.dumps({"status": status, **outcome}, ensure_ascii=False),
+        call_id=call.id,
+        calls_made=tuple(made.as_made() for made in call.child.made) if call.child else (),
+    )
+    _assign(state, call, None)
+    state.waiting.pop(call.id, None)
+    agent = call.agent
+    agent.unsettled -= 1
+    if not agent.unsettled:
+        for settled in agent.calls:
+            assert settled.result
+            _say(agent, settled.result)
+        agent.calls = []
+        _make_ready(state, agent)

@@ -1,0 +1,90 @@
+"""A run as a whole: admitted, started, resumed, revoked, cancelled, and overtaken by time."""
+
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.calls import deny, interrupt
+from counterfoil.orchestrator.core.delegation import root_grant
+from counterfoil.orchestrator.core.facts import Decisions, Facts, Refusal
+from counterfoil.orchestrator.core.gate import TRIAL_PERMISSION, agent_gate, unpermitted
+from counterfoil.orchestrator.core.state import ROOT, State
+from counterfoil.orchestrator.core.turns import stop
+
+
+def on_requested(state: State, event: ev.Input, facts: Facts) -> Decisions:
+    request = state.request
+    entry = facts.catalogue.agents.get(request.agent)
+    if entry is None:
+        yield ev.RunEnded(
+            status="failed", reason="agent_changed", message=f"{request.agent} no longer exists."
+        )
+        return
+    refusal = unpermitted(state.user, TRIAL_PERMISSION) if request.trial else None
+    if refusal := refusal or agent_gate(state, entry, facts, request.lookups):
+        message = f"{entry.name} is not allowed: {refusal.detail}."
+        yield ev.RunEnded(status="failed", reason="forbidden", message=message)
+
+
+def on_started(state: State, event: ev.RunStarted, facts: Facts) -> Decisions:
+    yield from on_requested(state, event, facts)  # again, since the run may have queued for long
+    if not state.ending:
+        yield ev.GrantIssued(grant=root_grant(state, facts.catalogue))
+
+
+def on_resumed(state: State, event: ev.RunResumed, facts: Facts) -> Decisions:
+    if state.mortal and state.idle_seconds > 0:
+        yield ev.DeadlinesShifted(seconds=state.idle_seconds)
+    for agent in state.agents.values():
+        if not agent.ending and agent.name not in facts.catalogue.agents:
+            yield from stop(state, agent, "agent_changed", f"{agent.name} no longer exists.", facts)
+    for call in [call for agent in state.agents.values() for call in agent.calls if not call.child]:
+        changed = facts.previous.tools.get(call.tool) != facts.catalogue.tools.get(call.tool)
+        if call.phase == "running":
+            yield interrupt(call, facts, retry=not changed)
+        elif call.phase != "settled" and changed:
+            rule = "the tool has changed since the call was made"
+            yield deny(call, Refusal("tool_changed", rule, rule), facts)
+
+
+def on_blocked(state: State, event: ev.SessionBlocked, facts: Facts) -> Decisions:
+    message = f"Run {event.by} of this session waits for an approval."
+    yield ev.RunEnded(status="failed", reason="session_busy", message=message)
+
+
+def on_revoked(state: State, event: ev.GrantRevoked, facts: Facts) -> Decisions:
+    yield from _withdraw(state, event.grant, "revoked", "The grant was revoked.", facts)
+
+
+def on_cancelled(state: State, event: ev.RunCancelled, facts: Facts) -> Decisions:
+    yield from _withdraw(state, ROOT, "cancelled", "The run was cancelled.", facts)
+
+
+def _withdraw(state: State, grant: str, reason: str, message: str, facts: Facts) -> Decisions:
+    if not state.agents:
+        yield ev.RunEnded(status="cancelled", reason=reason, message=message)
+    elif not state.agents[grant].ending:
+        yield from stop(state, state.agents[grant], reason, message, facts)
+
+
+def expire(state: State, facts: Facts) -> Decisions:
+    for agent in tuple(state.mortal.values()):
+        if not agent.ending and (agent.grant.expires_at or 0) <= state.active_at:
+            yield from stop(state, agent, "expired", "The grant expired.", facts)
+    for call in tuple(state.waiting.values()):
+        if (call.expires_at or 0) <= state.now:
+            rule = "nobody approved it in time"
+            yield deny(call, Refusal("approval_expired", rule, rule), facts)
+
+
+def conclude(state: State) -> Decisions:
+    """End the run with its first agent, or park it when only people can move it on."""
+    root = state.agents.get(ROOT)
+    if state.ending or not root:
+        return
+    if ending := root.ending:
+        if ending.reason is None:
+            yield ev.RunEnded(status="completed")
+        elif ending.reason in ("revoked", "cancelled"):
+            yield ev.RunEnded(status="cancelled", reason=ending.reason, message=ending.message)
+        else:
+            yield ev.RunEnded(status="failed", reason=ending.reason, message=ending.message)
+    elif not state.jobs and not state.ready and state.status != "waiting":
+        yield ev.RunWaiting()

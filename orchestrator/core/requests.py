@@ -1,0 +1,95 @@
+"""The request that a model is sent, built from the state alone."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from counterfoil.agents.messages import Message, ModelRequest, ToolDefinition
+from counterfoil.agents.specs import DELEGATE, ToolSpec
+from counterfoil.credentials import Constraint
+from counterfoil.credentials.constraints import narrow_schema
+from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.core.state import AgentState, State
+
+_NARROWING: dict[str, Any] = {
+    "tools": {"type": "array", "items": {"type": "string"}, "description": "Only these of its tools."},
+    "arguments": {
+        "type": "object",
+        "description": (
+            'Limits by "argument" or "tool.argument": {"one_of": [...]}, {"min": x, "max": y} or '
+            '{"under": "/path"}. Tools without a limited argument are dropped unless listed in `tools`.'
+        ),
+        "additionalProperties": {"type": "object"},
+    },
+    "totals": {
+        "type": "object",
+        "description": "The most that a numeric argument may add up to over all calls, by its name.",
+        "additionalProperties": {"type": "number"},
+    },
+    "ttl": {"type": "number", "description": "Seconds that it may work for."},
+    "depth": {"type": "integer", "description": "How many times it may delegate further down."},
+    "max_calls": {"type": "integer", "description": "The most tool calls."},
+    "max_tokens": {"type": "integer", "description": "The most model tokens."},
+}
+
+
+def model_request(
+    state: State,
+    agent: AgentState,
+    catalogue: Catalogue,
+    earlier: Sequence[Message],
+    tools: tuple[ToolDefinition, ...],
+) -> ModelRequest:
+    """`earlier` is the session's history, which only the first agent sees."""
+    spec = catalogue.agents[agent.name]
+    return ModelRequest.model_construct(
+        instructions=(agent.instructions or "") if spec.instructions is None else spec.instructions,
+        messages=(*(() if agent.parent else _recent(earlier, spec.max_history)), *agent.messages),
+        tools=tools,
+        turn=agent.turn,
+        output_schema=spec.output_schema,
+        conversation=f"{state.id}/{agent.grant.id}",
+    )
+
+
+def _recent(messages: Sequence[Message], most: int | None) -> Sequence[Message]:
+    """Cut at a prompt, so that no call is parted from its result."""
+    if most is None:
+        return messages
+    for start in range(max(0, len(messages) - most), len(messages)):
+        if messages[start].role == "user" and not messages[start].correction:
+            return messages[start:]
+    return ()
+
+
+def definitions(agent: AgentState, catalogue: Catalogue) -> tuple[ToolDefinition, ...]:
+    offer = agent.offer
+    assert offer
+    tools = tuple(_definition(catalogue.tools[name], agent.grant.tools[name]) for name in offer.tools)
+    return (*tools, _delegate(offer.delegates, catalogue)) if offer.delegates else tools
+
+
+def _definition(tool: ToolSpec, constraints: Mapping[str, Constraint]) -> ToolDefinition:
+    parameters = tool.parameters
+    if constraints:
+        properties = {
+            name: narrow_schema(schema, constraints[name], tool.kinds[name])
+            if name in constraints
+            else schema
+            for name, schema in parameters.get("properties", {}).items()
+        }
+        parameters = {**parameters, "properties": properties}
+    return ToolDefinition(name=tool.name, description=tool.description, parameters=parameters)
+
+
+def _delegate(delegates: Mapping[str, Sequence[str]], catalogue: Catalogue) -> ToolDefinition:
+    lines = ["Hand a task to a sub-agent and get its answer. Give it no more authority than the task needs."]
+    for name, tools in delegates.items():
+        signatures = ", ".join(f"{tool}({', '.join(catalogue.kinds[tool])})" for tool in tools)
+        lines.append(f"- {name}: {catalogue.agents[name].description} Tools: {signatures or 'none'}.")
+    properties = {
+        "agent": {"type": "string", "enum": list(delegates)},
+        "task": {"type": "string", "description": "All that it needs to know: it sees nothing else."},
+        **_NARROWING,
+    }
+    schema = {"type": "object", "properties": properties, "required": ["agent", "task"]}
+    return ToolDefinition(name=DELEGATE, description="\n".join(lines), parameters=schema)

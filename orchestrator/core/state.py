@@ -1,0 +1,137 @@
+"""A run's state. Only `evolve` changes it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple
+
+from counterfoil.agents.messages import CallMade, Message
+from counterfoil.credentials import Claims, Grant, Principal
+from counterfoil.orchestrator import events as ev
+
+Status = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
+ROOT = "g1"
+
+
+@dataclass(slots=True, eq=False)
+class AgentState:
+    grant: Grant
+    parent: "AgentState | None"
+    call: "CallState | None"
+    instructions: str | None
+    history: str = ""
+    turn: int = 0
+    messages: list[Message] = field(default_factory=list)
+    """Those of this run alone."""
+    offer: ev.ToolsOffered | None = None
+    job: "Job | None" = None
+    calls: list["CallState"] = field(default_factory=list)
+    """Of its latest reply, until they all have results."""
+    unsettled: int = 0
+    requests: int = 0
+    replies: int = 0
+    failures: int = 0
+    corrections: int = 0
+    calls_spent: int = 0
+    tokens_spent: int = 0
+    totals_spent: dict[str, Decimal] = field(default_factory=dict)
+    made: list["CallState"] = field(default_factory=list)
+    """The calls that started in its subtree."""
+    output: Any = None
+    ending: ev.AgentEnded | None = None
+
+    @property
+    def name(self) -> str:
+        return self.grant.agent
+
+    def lineage(self) -> Iterator["AgentState"]:
+        agent: AgentState | None = self
+        while agent:
+            yield agent
+            agent = agent.parent
+
+
+@dataclass(slots=True, eq=False)
+class CallState:
+    id: str
+    agent: AgentState
+    tool: str
+    raw: str
+    at: float
+    phase: Literal["queued", "waiting", "running", "settled"] = "queued"
+    arguments: Mapping[str, Any] | None = None
+    instructions: str | None = None
+    objects: tuple[str, ...] = ()
+    job: "Job | None" = None
+    checks: int = 0
+    attempts: int = 0
+    expires_at: float | None = None
+    answer: ev.ApprovalAnswered | None = None
+    approved: bool = False
+    child: AgentState | None = None
+    denial: ev.CallDenied | None = None
+    returned: ev.CallReturned | None = None
+    unknown: bool = False
+    """It may have had its effect, and nobody heard."""
+    result: Message | None = None
+
+    def as_made(self) -> CallMade:
+        ok = self.returned is not None and self.returned.code is None
+        return CallMade(agent=self.agent.name, tool=self.tool, arguments=dict(self.arguments or {}), ok=ok)
+
+
+class Job(NamedTuple):
+    """Something that a driver should be doing. A job that has left the state never comes back."""
+
+    kind: Literal["think", "wait", "call"]
+    subject: str
+    serial: int
+    seconds: float = 0
+
+
+@dataclass(slots=True, eq=False)
+class State:
+    request: ev.RunRequested
+    user: Principal | None
+    """The requester, less any permission that the host has since withheld."""
+    catalogue: str
+    now: float
+    active_at: float
+    """When a driver was last heard from. Grants' lifetimes run on this clock."""
+    idle_seconds: float = 0
+    """How long the run stood still before it was last resumed."""
+    status: Status = "queued"
+    start: ev.RunStarted | None = None
+    fence: ev.Fence = (0, 0)
+    abandoned: bool = False
+    blocked_by: str | None = None
+    agents: dict[str, AgentState] = field(default_factory=dict)
+    calls: dict[str, CallState] = field(default_factory=dict)
+    tokens: dict[str, Claims] = field(default_factory=dict)
+    jobs: dict[Job, None] = field(default_factory=dict)
+    ready: dict[str, AgentState] = field(default_factory=dict)
+    """Agents whose next turn is due."""
+    mortal: dict[str, AgentState] = field(default_factory=dict)
+    """Live agents whose grants expire."""
+    waiting: dict[str, CallState] = field(default_factory=dict)
+    input_tokens: int = 0
+    output_tokens: int = 0
+    ending: ev.RunEnded | None = None
+
+    @property
+    def id(self) -> str:
+        return self.request.run
+
+    @property
+    def tenant(self) -> str:
+        return self.request.user.tenant if self.request.user else "default"
+
+    def overdue(self, now: float) -> bool:
+        """Whether the passing of time alone calls for a decision."""
+        deadlines = [call.expires_at for call in self.waiting.values()]
+        if self.status == "running":
+            deadlines += [agent.grant.expires_at for agent in self.mortal.values()]
+        return any(deadline is not None and deadline <= now for deadline in deadlines)
+
+    def can_move(self, now: float) -> bool:
+        return self.status in ("queued", "running") or self.overdue(now)

@@ -1,0 +1,42 @@
+"""The API's own refusals. `status` is the HTTP status that a web application would answer with."""
+
+
+class CounterfoilError(Exception):
+    status = 500
+
+
+class BadRequest(CounterfoilError, ValueError):
+    status = 400
+
+
+class Forbidden(CounterfoilError):
+    status = 403
+
+
+class NotFound(CounterfoilError):
+    status = 404
+
+
+class Conflict(CounterfoilError):
+    status = 409
+
+
+class SessionBusy(Conflict):
+    """An earlier run of the session, `run_id`, waits for an approval."""
+
+    def __init__(self, run_id: str) -> None:
+        super().__init__(run_id)
+        self.run_id = run_id
+
+    def __str__(self) -> str:
+        return f"Run {self.run_id} of this session waits for an approval. Answer or cancel it first."
+
+
+class Gone(CounterfoilError):
+    """The approval request has expired, or the run has been erased."""
+
+    status = 410
+
+
+class LogError(CounterfoilError):
+    """The log can't be trusted or understood, or can't be signed with the keys at hand."""

@@ -1,0 +1,290 @@
+"""The whole life of a run.
+
+An input comes from outside the core and carries its time. The decisions that follow it in the log
+are derived from it. An agent is known by the id of its grant. Fields named `message` and `detail`
+only explain: replay compares every other field.
+
+This is the stored format. A field at its default is not written, so a default can never change.
+"""
+
+from typing import Any, ClassVar, Literal
+
+from counterfoil.agents.messages import Frozen, ModelReply
+from counterfoil.credentials import Claims, Grant, Principal, Scope
+from counterfoil.relations import RelationTuple
+
+RULES = 1
+"""The version of the rules in `core`. It rises when the same inputs would be decided differently."""
+
+Fence = tuple[int, int]
+Lookups = dict[str, tuple[RelationTuple, ...]]
+"""The host's tuples by `object#relation`. A lookup that failed has no entry."""
+
+
+class Event(Frozen):
+    type: ClassVar[str]
+    version: ClassVar[int] = 1
+    compact: ClassVar[bool] = True
+
+
+class Input(Event):
+    at: float = 0
+    """Seconds since the epoch."""
+    revision: int = 0
+    """Of the tenant's relation graph."""
+
+
+class Command(Input):
+    """An input that any process with the signing key may append, whether or not the run has a driver."""
+
+
+class Decision(Event):
+    pass
+
+
+# A run is asked for, and drivers come and go.
+
+
+class RunRequested(Input):
+    type = "run.requested"
+    run: str
+    rules: int
+    catalogue: str
+    agent: str
+    prompt: str
+    user: Principal | None = None
+    session: str | None = None
+    after: str | None = None
+    """The run before this one in its session."""
+    scope: Scope | None = None
+    context: Any = None
+    instructions: str | None = None
+    lookups: Lookups = {}
+    trial: str | None = None
+    """The reason for an administrator's trial run."""
+
+
+class RunStarted(Input):
+    type = "run.started"
+    fence: Fence
+    catalogue: str
+    history: str = ""
+    """The running hash of the session's earlier messages."""
+    turn: int = 0
+
+
+class RunResumed(Input):
+    type = "run.resumed"
+    fence: Fence
+    catalogue: str
+
+
+class RunPaused(Input):
+    type = "run.paused"
+    abandoned: bool = False
+    """Its caller went away, so the session's next prompt may cancel it."""
+
+
+class SessionBlocked(Input):
+    type = "session.blocked"
+    by: str
+
+
+class TimePassed(Input):
+    type = "time.passed"
+    grant: str | None = None
+    """An agent whose wait after a model failure is over."""
+
+
+class DeadlinesShifted(Decision):
+    type = "deadlines.shifted"
+    seconds: float
+
+
+class RunWaiting(Decision):
+    type = "run.waiting"
+
+
+class RunEnded(Decision):
+    type = "run.ended"
+    status: Literal["completed", "failed", "cancelled"]
+    reason: str | None = None
+    message: str | None = None
+
+
+# An agent gets its authority, and takes turns.
+
+
+class GrantIssued(Decision):
+    type = "grant.issued"
+    grant: Grant
+    call: str | None = None
+    """The delegation that asked for it."""
+
+
+class TokenIssued(Input):
+    type = "token.issued"
+    claims: Claims
+
+
+class ToolsOffered(Decision):
+    """The filter's result, logged when it changes."""
+
+    type = "tools.offered"
+    grant: str
+    tools: tuple[str, ...] = ()
+    delegates: dict[str, tuple[str, ...]] = {}
+    """Each sub-agent on offer, with the tools that can be passed to it."""
+
+
+class ModelRequested(Decision):
+    type = "model.requested"
+    grant: str
+    history: str
+
+
+class ModelReplied(Input):
+    type = "model.replied"
+    grant: str
+    reply: ModelReply
+    output: Any = None
+    """A typed answer, as validated."""
+    problem: str | None = None
+    """Why a typed answer was not valid."""
+
+
+class ModelFailed(Input):
+    type = "model.failed"
+    grant: str
+    error: str
+    retryable: bool = False
+    retry_after: float | None = None
+
+
+class ModelPostponed(Decision):
+    type = "model.postponed"
+    grant: str
+    seconds: float
+
+
+class AnswerRejected(Decision):
+    type = "answer.rejected"
+    grant: str
+    message: str
+
+
+class AgentEnded(Decision):
+    type = "agent.ended"
+    grant: str
+    reason: str | None = None
+    """None if it gave its answer."""
+    code: int | None = None
+    message: str | None = None
+
+
+# A call is checked, and runs or doesn't.
+
+
+class CallPrepared(Input):
+    """All that user code and cryptography have to say about a call, just before it is judged."""
+
+    type = "call.prepared"
+    call: str
+    arguments: dict[str, Any] | None = None
+    """Coerced, with defaults. They are frozen once: a later check of the call has none."""
+    problem: str | None = None
+    """Why the arguments could not be coerced."""
+    token: str | None = None
+    """The id of the agent's token, if it verified."""
+    withheld: tuple[str, ...] = ()
+    """Permissions that the host no longer confirms."""
+    unanswered: bool = False
+    """The host failed to answer."""
+    lookups: Lookups = {}
+    instructions: str | None = None
+    """For a sub-agent whose instructions depend on the user."""
+
+
+class CallAllowed(Decision):
+    type = "call.allowed"
+    call: str
+    objects: tuple[str, ...] = ()
+
+
+class CallDenied(Decision):
+    type = "call.denied"
+    call: str
+    reason: str
+    code: int
+    message: str
+    """For the model."""
+    detail: str = ""
+    """For the operator."""
+    objects: tuple[str, ...] = ()
+
+
+class CallReturned(Input):
+    type = "call.returned"
+    call: str
+    result: Any = None
+    code: int | None = None
+    """None for success."""
+    message: str | None = None
+    detail: str = ""
+
+
+class CallTimedOut(Input):
+    type = "call.timed_out"
+    call: str
+
+
+class CallInterrupted(Decision):
+    type = "call.interrupted"
+    call: str
+    outcome: Literal["retry", "unknown", "harmless"]
+    message: str = ""
+
+
+# People step in.
+
+
+class ApprovalRequested(Decision):
+    type = "approval.requested"
+    call: str
+    expires_at: float
+
+
+class ApprovalAnswered(Command):
+    type = "approval.answered"
+    call: str
+    approved: bool
+    by: Principal
+    reason: str = ""
+    lookups: Lookups = {}
+
+
+class ApprovalGranted(Decision):
+    type = "approval.granted"
+    call: str
+
+
+class ApprovalRefused(Decision):
+    """Whoever answered may not. The call goes on waiting."""
+
+    type = "approval.refused"
+    call: str
+    reason: str
+    detail: str = ""
+
+
+class GrantRevoked(Command):
+    type = "grant.revoked"
+    grant: str
+    by: str | None = None
+    reason: str = ""
+
+
+class RunCancelled(Command):
+    type = "run.cancelled"
+    by: str | None = None
+    reason: str = ""

@@ -1,0 +1,37 @@
+"""Every bound on a run, in one place."""
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from counterfoil.agents.messages import Frozen
+
+
+class Limits(Frozen):
+    max_turns: PositiveInt = 500
+    """Model replies per agent in one run."""
+    max_calls_per_turn: PositiveInt = 128
+    max_agents: PositiveInt = 256
+    """Agents in one run, the first included."""
+    max_prompt_bytes: PositiveInt = 4_000_000
+    """Size of a prompt, and of the host's context."""
+    max_argument_bytes: PositiveInt = 1_000_000
+    max_result_bytes: PositiveInt = 1_000_000
+    max_nesting: int = Field(32, ge=2, le=100)
+    """Nesting of arguments, results and the host's context."""
+    max_objects: PositiveInt = 1_000
+    """Objects that one call may name for one relation."""
+    max_attempts: PositiveInt = 3
+    """Starts of one read-only or idempotent call."""
+    max_model_attempts: PositiveInt = 5
+    """Tries at one model reply."""
+    max_corrections: int = Field(2, ge=0)
+    """Times that a badly typed answer goes back to the model."""
+    max_threads: PositiveInt = 40
+    """Synchronous tools running at once in one orchestrator."""
+    tool_seconds: PositiveFloat = 300
+    model_seconds: PositiveFloat = 600
+    host_seconds: PositiveFloat = 10
+    """Time for the permission source, a lookup or an instructions function to answer."""
+    backoff_seconds: NonNegativeFloat = 1
+    """The wait after a model's first failure. It doubles with each further one."""
+    max_backoff_seconds: NonNegativeFloat = 120
+    """A provider that asks for a longer wait is not tried again."""

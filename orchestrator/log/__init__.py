@@ -1,0 +1,1 @@
+"""Events as sealed streams in the store: runs, sessions, catalogues, relations and keys."""

@@ -1,0 +1,117 @@
+"""One run's stream and the state folded from it. Every event of a run is written through here."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from counterfoil import store as db
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.core.decide import decide
+from counterfoil.orchestrator.core.evolve import begin, evolve
+from counterfoil.orchestrator.core.facts import Facts
+from counterfoil.orchestrator.core.state import State
+from counterfoil.orchestrator.errors import Gone, NotFound
+from counterfoil.orchestrator.log.codec import encode
+from counterfoil.orchestrator.log.labels import labels
+from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.records import RUNS, StreamErased
+from counterfoil.orchestrator.log.streams import BrokenLog
+
+
+def opening(run_id: str, events: Sequence[ev.Event]) -> ev.RunRequested:
+    if not events:
+        raise NotFound(f"There is no run {run_id}.")
+    if isinstance(events[0], StreamErased):
+        raise Gone(f"Run {run_id} has been erased.")
+    if not isinstance(events[0], ev.RunRequested) or events[0].run != run_id:
+        raise BrokenLog(RUNS + run_id, 1, "it is not this run's request")
+    return events[0]
+
+
+def fold(state: State, event: ev.Event, seq: int) -> None:
+    """`evolve`, for an event that may have been tampered with."""
+    try:
+        evolve(state, event)
+    except (LookupError, AssertionError, TypeError, ValueError) as error:
+        raise BrokenLog(RUNS + state.id, seq, f"{event.type} makes no sense at this point") from error
+
+
+class Journal:
+    def __init__(self, log: Log, request: ev.RunRequested, *, trusted: bool = True) -> None:
+        self.log, self.stream, self.state = log, RUNS + request.run, begin(request)
+        self.tenant = log.tenant(self.state.tenant)
+        self.head = db.EMPTY
+        self.events: list[ev.Event] = []
+        """Those up to `head`, and then any that are not saved yet."""
+        self._trusted = trusted
+        self._entries: list[db.Entry] = []
+        self._labels: dict[tuple[str, str], bool] = {}
+        """The run's labels that this journal has met, and whether each is saved."""
+
+    @classmethod
+    async def load(cls, log: Log, run_id: str, *, trusted: bool = True) -> Self:
+        """`trusted` checks the seal, as is needed before anything is done on the run's word."""
+        events, head = await log.streams.read(RUNS + run_id, trusted=trusted)
+        journal = cls(log, opening(run_id, events), trusted=trusted)
+        await journal._absorb(events, head)
+        return journal
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self.log.catalogues[self.state.catalogue]
+
+    async def catch_up(self) -> None:
+        """Fold in what others have appended. Unsaved events are forgotten."""
+        if self._entries:
+            events, head = await self.log.streams.read(self.stream, trusted=self._trusted)
+            self.state, self.events = begin(opening(self.state.id, events)), []
+            self._entries, self._labels = [], {}
+        else:
+            events, head = await self.log.streams.read(self.stream, self.head, trusted=self._trusted)
+        await self._absorb(events, head)
+
+    async def _absorb(self, events: list[ev.Event], head: db.Head) -> None:
+        for event in events:
+            self.events.append(event)
+            fold(self.state, event, len(self.events))
+        self.head = head
+        await self.log.catalogue(self.state.catalogue)
+
+    def now(self) -> float:
+        """A run's time never goes back, whatever the clocks of the processes that write to it."""
+        return max(self.log.now(), self.state.now)
+
+    def begin(self, revision: int) -> None:
+        """Add the request that this journal was made with."""
+        self.feed(self.state.request, self.state.now, revision)
+        self.state.request = opening(self.state.id, self.events)
+
+    def feed(self, draft: ev.Input, now: float, revision: int) -> list[ev.Event]:
+        """Add an input and its decisions, unsaved. The draft must be as it would read back from the log."""
+        event, state, previous = (
+            draft.model_copy(update={"at": now, "revision": revision}),
+            self.state,
+            self.catalogue,
+        )
+        start = len(self.events)
+        self._add(event)
+        for decision in decide(state, event, Facts(self.catalogue, self.tenant.graph.at(revision), previous)):
+            self._add(decision)
+        return self.events[start + 1 :]
+
+    def _add(self, event: ev.Event) -> None:
+        evolve(self.state, event)
+        own, run = labels(event, self.state)
+        self.events.append(event)
+        self._entries.append(db.Entry(encode(event), own))
+        for label in run:
+            self._labels.setdefault(label, False)
+
+    async def commit(self, *others: db.Append) -> None:
+        """Raises the store's `Conflict` if someone else has appended: catch up, and decide again."""
+        if self._entries:
+            state, new = self.state, [label for label, saved in self._labels.items() if not saved]
+            append = db.Append(self.stream, self.head, self._entries, state.now, None, state.status, new)
+            self.head = await self.log.streams.append(append, *others)
+            self._entries = []
+            self._labels.update(dict.fromkeys(new, True))

@@ -1,0 +1,147 @@
+"""Reading and writing streams of events. Every append is sealed: the stream's new head is signed."""
+
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+
+import anyio
+
+from counterfoil import store as db
+from counterfoil.credentials import BadSignature, Keys, UnknownKey
+from counterfoil.orchestrator.errors import LogError
+from counterfoil.orchestrator.events import Event
+from counterfoil.orchestrator.log.codec import decode, encode
+from counterfoil.orchestrator.log.records import KEYS, KeyPublished
+
+
+class BrokenLog(LogError):
+    """A stream is not as it was written. `seq` is the first event known to be affected."""
+
+    def __init__(self, stream: str, seq: int, problem: str) -> None:
+        super().__init__(f"{stream}, event {seq}: {problem}.")
+        self.stream, self.seq, self.problem = stream, seq, problem
+
+
+def sealed_text(store_id: str, stream: str, head: db.Head) -> bytes:
+    return f"{store_id}\n{stream}\n{head.seq}\n{head.hash.hex()}".encode()
+
+
+def check_chain(stream: str, records: Sequence[db.Record], head: db.Head) -> db.Head:
+    for record in records:
+        if record.seq != head.seq + 1:
+            raise BrokenLog(stream, head.seq + 1, "it is missing")
+        head = db.chain(head, record.body)
+        if head.hash != record.hash:
+            raise BrokenLog(stream, record.seq, "it was edited or moved: its hash doesn't match")
+    return head
+
+
+def check_seal(keys: Keys, store_id: str, stream: str, page: db.Page, head: db.Head) -> None:
+    """`head` is where the stream's records really end."""
+    if head.seq < page.head.seq:
+        raise BrokenLog(stream, head.seq + 1, f"it is missing: the stream had {page.head.seq} events")
+    if head.seq > page.head.seq:
+        raise BrokenLog(stream, page.head.seq + 1, "it was added without the signing key")
+    if head == db.EMPTY and page.seal is None:
+        return
+    try:
+        keys.verify(sealed_text(store_id, stream, head), page.seal or b"")
+    except UnknownKey:
+        problem = "its seal was made by a key that is not trusted here: give the keys that wrote this log"
+        raise BrokenLog(stream, head.seq, problem) from None
+    except BadSignature:
+        problem = "the seal doesn't match: events up to here were rewritten, or later ones cut"
+        raise BrokenLog(stream, head.seq, problem) from None
+
+
+def decode_all(records: Sequence[db.Record]) -> list[Event]:
+    events = []
+    for record in records:
+        try:
+            events.append(decode(record.body))
+        except LogError as error:
+            raise BrokenLog(record.stream, record.seq, str(error)) from error
+    return events
+
+
+class Streams:
+    """Keys are touched only to write, or to read what will be acted on."""
+
+    def __init__(self, store: db.Store, keys: Keys | Path | None, *, create_keys: bool) -> None:
+        self.store = store
+        self._source = keys or (store.path and store.path.with_name(store.path.name + ".keys"))
+        self._create = create_keys
+        self._keys: Keys | None = None
+        self._published: set[str] = set()
+        self._lock = anyio.Lock()
+
+    async def keys(self) -> Keys:
+        if self._keys is None:
+            async with self._lock:
+                self._keys = self._keys or await self._load_keys()
+        return self._keys
+
+    async def _load_keys(self) -> Keys:
+        if isinstance(self._source, Keys):
+            return self._source
+        if self._source is None:
+            if self.store.location != ":memory:":
+                raise LogError(
+                    f"{self.store.location} has no file to keep a signing key beside. "
+                    "Give keys= (on the command line, --keys), the same in every process."
+                )
+            return Keys.generate()
+        used = await self.store.head(KEYS) != db.EMPTY
+        if (used or not self._create) and not self._source.exists():
+            raise LogError(
+                f"The signing key is not at {self._source}, so nothing can be written. Restore it, or name "
+                "its place with keys= or --keys. If it is lost for good, see `counterfoil keys --help`."
+            )
+        return await anyio.to_thread.run_sync(Keys.load, self._source, self._create)
+
+    async def signer(self, now: float) -> Keys:
+        """The keys, once the log holds the signing key's public half. They must have written this log."""
+        keys = await self.keys()
+        while (kid := keys.kid) not in self._published:
+            events, head = await self.read(KEYS, trusted=True)
+            self._published = {event.jwk["kid"] for event in events if isinstance(event, KeyPublished)}
+            if kid not in self._published:
+                jwk = next(key for key in keys.jwks()["keys"] if key["kid"] == kid)
+                append = db.Append(KEYS, head, [db.Entry(encode(KeyPublished(at=now, jwk=jwk)))], now)
+                try:
+                    await self.store.append(self.seal(append, keys)[0])
+                except db.Conflict:
+                    continue
+        return keys
+
+    def seal(self, append: db.Append, keys: Keys, start: db.Head | None = None) -> tuple[db.Append, db.Head]:
+        head = reduce(db.chain, (entry.body for entry in append.entries), start or append.after)
+        return append._replace(seal=keys.sign(sealed_text(self.store.id, append.stream, head))), head
+
+    async def append(self, *appends: db.Append) -> db.Head:
+        """All or nothing. Returns the new head of the first stream."""
+        keys = await self.signer(appends[0].at)
+        sealed = [self.seal(append, keys) for append in appends]
+        await self.store.append(*(append for append, _ in sealed))
+        return sealed[0][1]
+
+    async def read(
+        self, stream: str, after: db.Head = db.EMPTY, *, trusted: bool
+    ) -> tuple[list[Event], db.Head]:
+        """The chain is always checked. With `trusted` the seal is too, which takes the keys."""
+        page = await self.store.read(stream, after.seq)
+        head = check_chain(stream, page.records, after)
+        if trusted:
+            check_seal(await self.keys(), self.store.id, stream, page, head)
+        return decode_all(page.records), head
+
+    async def last(self, stream: str) -> tuple[Event | None, db.Head]:
+        """A stream's newest event, trusted, at a cost that doesn't grow with the stream."""
+        after = db.EMPTY
+        if (seq := (await self.store.head(stream)).seq) > 1:
+            for record in (await self.store.read(stream, seq - 2)).records[:1]:
+                after = db.Head(record.seq, record.hash)
+        events, head = await self.read(stream, after, trusted=True)
+        if head != db.EMPTY and not events:
+            raise BrokenLog(stream, head.seq, "the event before it is missing")
+        return (events[-1] if events else None), head

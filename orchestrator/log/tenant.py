@@ -1,0 +1,65 @@
+"""One tenant's relation graph, kept as a stream of changes."""
+
+from collections.abc import Callable
+
+import anyio
+
+from counterfoil import store as db
+from counterfoil.orchestrator.log.codec import encode
+from counterfoil.orchestrator.log.records import RELATIONS, RelationsChanged
+from counterfoil.orchestrator.log.streams import BrokenLog, Streams
+from counterfoil.relations import Graph
+from counterfoil.relations.changes import Change, ModelSource
+
+
+class Tenant:
+    def __init__(self, streams: Streams, name: str) -> None:
+        self.graph = Graph()
+        self.configured: ModelSource | None = None
+        """The source of the last model that came from an orchestrator's `relation_model`."""
+        self._streams, self._stream = streams, RELATIONS + name
+        self._head, self._trusted = db.EMPTY, True
+        self._lock = anyio.Lock(fast_acquire=True)
+
+    async def refresh(self, *, trusted: bool = True) -> int:
+        """Catch up with every write that has returned, in any process. Gives the revision."""
+        known = self._head
+        if await self._streams.store.head(self._stream) != known or (trusted and not self._trusted):
+            async with self._lock:
+                await self._catch_up(trusted)
+        return self._head.seq
+
+    async def _catch_up(self, trusted: bool) -> None:
+        events, head = await self._streams.read(self._stream, self._head, trusted=trusted)
+        changes = [event for event in events if isinstance(event, RelationsChanged)]
+        if len(changes) != len(events):
+            raise BrokenLog(
+                self._stream, self._head.seq + 1, "from here on it holds more than relation changes"
+            )
+        for event in changes:
+            self._apply(event)
+        self._head, self._trusted = head, trusted or (self._trusted and not events)
+
+    async def change(
+        self, plan: Callable[[Graph], Change | None], now: float, *, configured: bool = False
+    ) -> int:
+        """Validate against the newest graph, append, and only then apply. Gives the new revision."""
+        await self.refresh()
+        async with self._lock:
+            while (change := plan(self.graph)) is not None:
+                event = RelationsChanged(change=change, configured=configured)
+                try:
+                    if self._trusted:
+                        append = db.Append(self._stream, self._head, [db.Entry(encode(event))], now)
+                        self._head = await self._streams.append(append)
+                        self._apply(event)
+                        break
+                except db.Conflict:
+                    pass
+                await self._catch_up(trusted=True)
+            return self._head.seq
+
+    def _apply(self, event: RelationsChanged) -> None:
+        self.graph.apply(event.change)
+        if event.configured:
+            self.configured = event.change.model

@@ -1,0 +1,130 @@
+"""A run, as its caller sees it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from pydantic_core import from_json
+
+from counterfoil.agents.agent import Agent
+from counterfoil.agents.messages import Usage
+from counterfoil.credentials import Grant, Principal
+from counterfoil.orchestrator.core.related import moment
+from counterfoil.orchestrator.core.state import ROOT, CallState, State, Status
+from counterfoil.orchestrator.events import Event
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call:
+    id: str
+    run_id: str
+    user: Principal | None
+    agent: str
+    grant: str
+    tool: str
+    arguments: Mapping[str, Any]
+    """As they were checked. For a call refused before coercion, as the model sent them, if readable."""
+    at: datetime
+    objects: tuple[str, ...] = ()
+    reason: str | None = None
+    """Why it was denied: a stable code."""
+    detail: str = ""
+    """For the operator: why it was denied, or the cause of its failure."""
+    result: Any = None
+    code: int | None = None
+    """The error code that the model got. None after a success, and while there is no result."""
+    expires_at: datetime | None = None
+    """When its approval request lapses."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    id: str
+    user: Principal | None
+    agent: str
+    session: str | None
+    prompt: str
+    status: Status
+    output: Any
+    """The answer, once the run has completed."""
+    error: str | None
+    reason: str | None
+    """Why it failed or was cancelled: a stable code."""
+    usage: Usage
+    requested_at: datetime
+    trial: str | None
+    """The reason given, if this was an administrator's trial run."""
+    grants: list[Grant] = field(repr=False)
+    """One for each agent, the root first."""
+    calls: list[Call] = field(repr=False)
+    """The tool calls that were allowed to start."""
+    denials: list[Call] = field(repr=False)
+    pending: list[Call] = field(repr=False)
+    """The calls that wait for an approval."""
+    unknown: list[Call] = field(repr=False)
+    """The calls that were interrupted and may have had their effect."""
+    events: list[Event] = field(repr=False)
+
+
+def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent]) -> Run:
+    request, ending = state.request, state.ending
+    calls = [(call, describe_call(state, call)) for call in state.calls.values()]
+    return Run(
+        id=state.id,
+        user=request.user,
+        agent=request.agent,
+        session=request.session,
+        prompt=request.prompt,
+        status=state.status,
+        output=_output(state, agents.get(request.agent)),
+        error=ending.message if ending else None,
+        reason=ending.reason if ending else None,
+        usage=Usage(input_tokens=state.input_tokens, output_tokens=state.output_tokens),
+        requested_at=moment(request.at),
+        trial=request.trial,
+        grants=[agent.grant for agent in state.agents.values()],
+        calls=[shown for call, shown in calls if call.attempts],
+        denials=[shown for call, shown in calls if call.denial],
+        pending=[shown for call, shown in calls if call.phase == "waiting"],
+        unknown=[shown for call, shown in calls if call.unknown],
+        events=list(events),
+    )
+
+
+def _output(state: State, agent: Agent | None) -> Any:
+    if state.status != "completed":
+        return None
+    output = state.agents[ROOT].output
+    try:
+        return agent.load_output(output) if agent else output
+    except Exception:  # the output type has changed since: the run must still open, so give the data
+        return output
+
+
+def describe_call(state: State, call: CallState) -> Call:
+    outcome = call.denial or call.returned
+    return Call(
+        id=call.id,
+        run_id=state.id,
+        user=state.request.user,
+        agent=call.agent.name,
+        grant=call.agent.grant.id,
+        tool=call.tool,
+        arguments=sent_arguments(call) if call.arguments is None else call.arguments,
+        at=moment(call.at),
+        objects=call.objects,
+        reason=call.denial.reason if call.denial else None,
+        detail=outcome.detail if outcome else "",
+        result=call.returned.result if call.returned else None,
+        code=outcome.code if outcome else 504 if call.phase == "settled" and call.attempts else None,
+        expires_at=moment(call.expires_at) if call.expires_at else None,
+    )
+
+
+def sent_arguments(call: CallState) -> dict[str, Any]:
+    try:
+        sent = from_json(call.raw, allow_inf_nan=False)
+    except ValueError:
+        return {}
+    return sent if isinstance(sent, dict) else {}

@@ -1,0 +1,1 @@
+"""Everything that waits: models, tools, the host's services, and who drives which run."""

@@ -1,0 +1,224 @@
+"""The two halves of a call that need user code: preparing it for the gate, and running it."""
+
+import asyncio
+import json
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import anyio
+from pydantic import ValidationError
+
+from counterfoil.agents.arguments import explain
+from counterfoil.agents.context import ToolContext
+from counterfoil.agents.errors import ToolError
+from counterfoil.agents.specs import DELEGATE
+from counterfoil.agents.tools import Tool
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.delegation import asked_scope
+from counterfoil.orchestrator.core.gate import unpermitted, without_graph
+from counterfoil.orchestrator.core.state import CallState, State
+from counterfoil.orchestrator.log.codec import nests_deeper, storable
+from counterfoil.orchestrator.runtime.host import is_ours, report
+from counterfoil.orchestrator.runtime.services import Services, Signing
+
+FAILED = "The tool failed."
+UNREADABLE = "The call ran, but its result could not be returned"
+
+
+class Calling:
+    def __init__(self, services: Services, signing: Signing) -> None:
+        self._services, self._host, self._toolkit = services, services.host, services.toolkit
+        self._catalogue, self._limits = signing.catalogue, signing.catalogue.limits
+        self._redact = signing.keys.redact
+
+    def slot(self, call: CallState) -> AbstractAsyncContextManager[object]:
+        """A thread is waited for before the check, so that the check sees what happened meanwhile."""
+        tool = self._toolkit.tools.get(call.tool)
+        return self._services.threads if tool and tool.blocking else nullcontext()
+
+    async def prepare(self, state: State, call: CallState) -> ev.CallPrepared:
+        draft = ev.CallPrepared(call=call.id)
+        if call.arguments is None:
+            draft = self._freeze(state, call)
+            if draft.arguments is None:
+                return draft
+        arguments = call.arguments if draft.arguments is None else draft.arguments
+        ask = self._about_delegation if call.tool == DELEGATE else self._about_tool
+        answers = await ask(state, call, arguments or {})
+        return storable(draft.model_copy(update=answers), self._redact) if answers else draft
+
+    def _freeze(self, state: State, call: CallState) -> ev.CallPrepared:
+        try:
+            sent = self._parse(call.raw)
+            frozen = (
+                _freeze_delegation(sent)
+                if call.tool == DELEGATE
+                else self._toolkit.tools[call.tool].freeze(sent)
+            )
+            return storable(ev.CallPrepared(call=call.id, arguments=frozen), self._redact)
+        except ToolError as error:
+            problem = str(error.message)
+        except Exception as error:
+            report(f"Reading the arguments of {call.tool} failed in run {state.id}.", error, self._redact)
+            problem = "The arguments could not be read."
+        return storable(ev.CallPrepared(call=call.id, problem=problem), self._redact)
+
+    def _parse(self, raw: str) -> dict[str, Any]:
+        too_deep = ToolError(f"The arguments may be nested at most {self._limits.max_nesting} deep.")
+        try:
+            sent = json.loads(raw) if raw.strip() else {}
+        except RecursionError:
+            raise too_deep from None
+        except ValueError as error:
+            raise ToolError(f"The arguments are not valid JSON ({error}). Send one JSON object.") from None
+        if not isinstance(sent, dict):
+            raise ToolError("Send the arguments as one JSON object, with each under its name.")
+        if nests_deeper(sent, self._limits.max_nesting):
+            raise too_deep
+        return sent
+
+    async def _confirm(self, state: State, permission: str | None) -> dict[str, Any]:
+        """The host's word on a permission that the user had when the run began."""
+        if not (self._host.source and permission and state.user and state.user.has(permission)):
+            return {}
+        user = await self._host.held(state.user, frozenset([permission]))
+        if user is None:
+            return {"unanswered": True}
+        return {} if user.has(permission) else {"withheld": (permission,)}
+
+    async def _about_tool(
+        self, state: State, call: CallState, arguments: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        spec = self._catalogue.tools.get(call.tool)
+        if spec is None:
+            return {}
+        if answers := await self._confirm(state, spec.permission):
+            return answers
+        if state.request.trial or not any(need.lookup for need in spec.requires):
+            return {}
+        if without_graph(state, call.agent, spec, arguments, paid=call.attempts > 0):
+            return {}
+        context = partial(self._services.context, state.request, state.user)
+        lookups = self._toolkit.lookups(spec.name, "tool")
+        return {"lookups": await self._host.look_up(spec.requires, lookups, arguments, context)}
+
+    async def _about_delegation(
+        self, state: State, call: CallState, arguments: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        name = arguments["agent"]
+        if (
+            name not in self._catalogue.agents
+            or not call.agent.offer
+            or name not in call.agent.offer.delegates
+        ):
+            return {}
+        spec = self._catalogue.agents[name]
+        if answers := await self._confirm(state, spec.permission):
+            return answers
+        if spec.permission and unpermitted(state.user, spec.permission):
+            return {}
+        context = partial(self._services.context, state.request, state.user)
+        if any(need.lookup for need in spec.requires):
+            answers["lookups"] = await self._host.look_up(
+                spec.requires, self._toolkit.lookups(name, "agent"), {}, context
+            )
+        if spec.instructions is None:
+            instruct = partial(self._toolkit.agents[name].instruct, state.user, context().context)
+            answers["instructions"] = await self._host.ask(f"The instructions of {name}", instruct)
+            answers["unanswered"] = answers["instructions"] is None
+        return answers
+
+    async def execute(self, state: State, call: CallState, mint: Callable[[str], str]) -> ev.Input:
+        """Only after the decision to allow it is durable."""
+        tool, tokens = self._toolkit.tools[call.tool], CallTokens(mint, self._redact)
+        ctx = self._services.context(state.request, state.user)
+        ctx.idempotency_key, ctx.mint = f"{state.id}:{call.id}", tokens.mint
+        try:
+            async with asyncio.timeout(tool.timeout or self._limits.tool_seconds) as limit:
+                returned = await self._run(tool, call, ctx, tokens.redact)
+        except BaseException as error:
+            if is_ours(error):
+                raise
+            if limit.expired():
+                return ev.CallTimedOut(call=call.id)
+            if isinstance(error, ToolError):
+                code = error.code if type(error.code) is int and 0 < error.code < 1000 else 500
+                returned = ev.CallReturned(call=call.id, code=code, message=str(error.message)[:10_000])
+            else:
+                cause = report(f"{call.tool} failed in run {state.id}.", error, tokens.redact)
+                returned = ev.CallReturned(call=call.id, code=500, message=FAILED, detail=cause)
+        finally:
+            tokens.open = False
+        return storable(returned, tokens.redact)
+
+    async def _run(
+        self, tool: Tool, call: CallState, ctx: ToolContext, redact: Callable[[str], str]
+    ) -> ev.CallReturned:
+        arguments = dict(call.arguments or {})
+
+        def finish(value: Any) -> ev.CallReturned:
+            try:
+                return self._bounded(call, tool.project(value))
+            except Exception as error:
+                cause = report(f"The result of {call.tool} doesn't fit in run {ctx.run_id}.", error, redact)
+                return ev.CallReturned(call=call.id, code=500, message=f"{UNREADABLE}.", detail=cause)
+
+        async with self._host.acting(ctx):
+            if not tool.blocking:
+                return finish(await tool.invoke(arguments, ctx))
+            return await anyio.to_thread.run_sync(
+                lambda: finish(tool.invoke(arguments, ctx)),  # an ORM row may load as it is read
+                abandon_on_cancel=True,
+                limiter=anyio.CapacityLimiter(math.inf),  # this call already holds its slot
+            )
+        return ev.CallReturned(
+            call=call.id, code=500, message=FAILED, detail="deps swallowed the tool's exception"
+        )
+
+    def _bounded(self, call: CallState, result: Any) -> ev.CallReturned:
+        limits = self._limits
+        if nests_deeper(result, limits.max_nesting):
+            problem, limit = f"it is nested more than {limits.max_nesting} deep", "max_nesting"
+        elif len(json.dumps(result, ensure_ascii=False).encode(errors="replace")) > limits.max_result_bytes:
+            problem, limit = f"it takes more than {limits.max_result_bytes} bytes", "max_result_bytes"
+        else:
+            return ev.CallReturned(call=call.id, result=result)
+        return ev.CallReturned(
+            call=call.id, code=500, message=f"{UNREADABLE}: {problem}.", detail=f"Limits.{limit}"
+        )
+
+
+class CallTokens:
+    """The tokens that one call asks for. They stop being issued when it ends, and never leave it."""
+
+    def __init__(self, mint: Callable[[str], str], redact: Callable[[str], str]) -> None:
+        self._mint, self._redact = mint, redact
+        self._signatures: list[str] = []
+        self.open = True
+
+    def mint(self, audience: str) -> str:
+        if not self.open:
+            raise RuntimeError("This call has ended, so it can't have a token. Ask for it during the call.")
+        token = self._mint(audience)
+        self._signatures.append(token.rpartition(".")[2])
+        return token
+
+    def redact(self, text: str) -> str:
+        text = self._redact(text)
+        for signature in self._signatures:
+            text = text.replace(signature, "[redacted]")
+        return text
+
+
+def _freeze_delegation(sent: dict[str, Any]) -> dict[str, Any]:
+    for name in ("agent", "task"):
+        if not isinstance(sent.get(name), str) or not sent[name].strip():
+            raise ToolError(f"Fix the arguments and call again. {name!r}: give it as text.")
+    try:
+        scope = asked_scope({name: value for name, value in sent.items() if value is not None})
+    except ValidationError as error:
+        raise ToolError(f"Fix the arguments and call again. {explain(error)}") from None
+    return {"agent": sent["agent"], "task": sent["task"], **scope.model_dump(mode="json")}

@@ -1,0 +1,105 @@
+"""The host's own services. If one fails or hangs, its answer is no."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from counterfoil.agents.access import Lookup
+from counterfoil.agents.context import CURRENT, ToolContext
+from counterfoil.agents.specs import RelatedSpec
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator.core.related import lookup_key, named
+from counterfoil.orchestrator.events import Lookups
+from counterfoil.orchestrator.limits import Limits
+from counterfoil.relations import RelationTuple
+from counterfoil.relations.tuples import split
+
+PermissionSource = Callable[[Principal, frozenset[str]], Awaitable[Iterable[str]]]
+Deps = Callable[[ToolContext], AbstractAsyncContextManager[Any]]
+T = TypeVar("T")
+
+logger = logging.getLogger("counterfoil")
+
+
+def is_ours(error: BaseException) -> bool:
+    """Whether an exception out of user code is our own cancellation, or the process stopping."""
+    task = asyncio.current_task()
+    cancelled = isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
+    return cancelled or isinstance(error, KeyboardInterrupt | GeneratorExit)
+
+
+def report(what: str, error: BaseException, redact: Callable[[str], str] = str) -> str:
+    """Tell the operator. The traceback goes as text, so that tokens can be taken out of it."""
+    logger.error("%s\n%s", what, redact("".join(traceback.format_exception(error)).rstrip()))
+    return redact("".join(traceback.format_exception_only(error)).strip())[:2000]
+
+
+class Host:
+    def __init__(self, permission_source: PermissionSource | None, deps: Deps | None, limits: Limits) -> None:
+        self.source, self._deps, self._limits = permission_source, deps, limits
+
+    async def ask(self, what: str, question: Callable[[], Awaitable[T]]) -> T | None:
+        try:
+            async with asyncio.timeout(self._limits.host_seconds):
+                return await question()
+        except BaseException as error:
+            if is_ours(error):
+                raise
+            report(f"{what} gave no answer, which counts as no.", error)
+            return None
+
+    async def held(self, user: Principal, wanted: frozenset[str]) -> Principal | None:
+        """The user with those of the wanted permissions that they hold now. None without an answer."""
+        source = self.source
+
+        async def question() -> Principal:
+            assert source
+            answer = Principal(user.id, await source(user, wanted), user.tenant)
+            return Principal(user.id, filter(answer.has, wanted), user.tenant)
+
+        if source is None:
+            return user
+        user = Principal(user.id, tenant=user.tenant)
+        return await self.ask("The permission source", question) if wanted else user
+
+    @asynccontextmanager
+    async def acting(self, ctx: ToolContext) -> AsyncIterator[None]:
+        """Around each call and lookup."""
+        reset = CURRENT.set(ctx)
+        try:
+            if self._deps is None:
+                yield
+            else:
+                async with self._deps(ctx) as ctx.deps:
+                    yield
+        finally:
+            CURRENT.reset(reset)
+
+    async def look_up(
+        self,
+        needs: Sequence[RelatedSpec],
+        lookups: Sequence[Lookup | None],
+        arguments: Mapping[str, Any],
+        context: Callable[[], ToolContext],
+    ) -> Lookups:
+        """The host's tuples for each object that a call names. One failure is enough to deny, so it stops."""
+        found: Lookups = {}
+        for need, lookup in zip(needs, lookups, strict=True):
+            for name in named([need], arguments, self._limits.max_objects).get(need, ()) if lookup else ():
+                assert lookup
+                tuples = await self.ask(
+                    f"The lookup for {name}", partial(self._tuples, lookup, context(), name)
+                )
+                if tuples is None:
+                    return {}
+                found[lookup_key(need, name)] = found.get(lookup_key(need, name), ()) + tuples
+        return found
+
+    async def _tuples(self, lookup: Lookup, ctx: ToolContext, name: str) -> tuple[RelationTuple, ...] | None:
+        async with self.acting(ctx):
+            return tuple(terms.on(*triple) for triple, terms in map(split, await lookup(ctx, name)))
+        return None  # `deps` swallowed the lookup's exception

@@ -1,0 +1,196 @@
+"""From a caller's prompt to a run in the log."""
+
+import asyncio
+import json
+import re
+import secrets
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from pydantic import BaseModel
+
+from counterfoil import store as db
+from counterfoil.agents.calls import to_text
+from counterfoil.agents.context import CURRENT
+from counterfoil.credentials import Principal, Scope
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.gate import TRIAL_PERMISSION, unpermitted
+from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden, NotFound
+from counterfoil.orchestrator.log.codec import nests_deeper, storable
+from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.runtime.ownership import Drive, Owner
+from counterfoil.orchestrator.runtime.updates import Listener
+
+_RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
+MAX_SESSION_CHARACTERS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    """The arguments of `run`, not yet checked."""
+
+    prompt: str | BaseModel
+    user: Principal | None = None
+    session: str | None = None
+    agent: str | None = None
+    scope: Scope | None = None
+    context: Any = None
+    run_id: str | None = None
+    trial: str | None = None
+
+
+def outside_tools(action: str) -> None:
+    if CURRENT.get() is not None:
+        raise Forbidden(f"A tool may not {action}: that would escape its own run's grant. Use delegation.")
+
+
+class Intake:
+    def __init__(self, owner: Owner, entry: str) -> None:
+        self._owner, self._services, self._entry = owner, owner.services, entry
+        self._doors: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+
+    async def admit(self, wish: Wish, listener: Listener | None = None) -> tuple[str, Drive | None]:
+        """Record the request, and start its driver. There is none if the run id was known already."""
+        outside_tools("start a run")
+        request = self._checked(wish)
+        if request.session is None:
+            return await self._admit(request, listener, chosen_id=wish.run_id is not None)
+        door = self._doors.setdefault((request.user and request.user.id, request.session), asyncio.Lock())
+        async with door:  # the host's answers must not change the order of arrival
+            return await self._admit(request, listener, chosen_id=wish.run_id is not None)
+
+    async def _admit(
+        self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool
+    ) -> tuple[str, Drive | None]:
+        request = await self._completed(request)
+        # Once the append has begun it may land, so it runs to its end even if the caller leaves.
+        task = self._owner.spawn(self._record(request, listener, chosen_id=chosen_id))
+        try:
+            return request.run, await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.add_done_callback(_abandon)
+            raise
+
+    def _checked(self, wish: Wish) -> ev.RunRequested:
+        catalogue, limits = self._services.catalogue, self._services.catalogue.limits
+        agent = self._entry if wish.agent is None else wish.agent
+        if agent not in catalogue.agents:
+            raise NotFound(f"There is no agent {agent!r}. Use one of: {', '.join(catalogue.agents)}.")
+        if not isinstance(wish.user, Principal | None):
+            raise BadRequest('user= takes a Principal, such as Principal("user:ann", permissions={...}).')
+        if self._services.host.source and wish.user and wish.user.permissions:
+            raise BadRequest("With permission_source=, a Principal carries no permissions. Leave them out.")
+        if wish.run_id is not None and not (isinstance(wish.run_id, str) and _RUN_ID.fullmatch(wish.run_id)):
+            raise BadRequest("A run id is a letter or digit, then up to 127 letters, digits or any of _.:-")
+        if wish.session is not None and not (
+            isinstance(wish.session, str) and 0 < len(wish.session) <= MAX_SESSION_CHARACTERS
+        ):
+            raise BadRequest(f"A session's name is text of 1 to {MAX_SESSION_CHARACTERS} characters.")
+        if not isinstance(wish.scope, Scope | None):
+            raise BadRequest("scope= takes a Scope(...).")
+        if wish.scope is not None:
+            self._services.toolkit.check_scope(wish.scope)
+        prompt = to_text(wish.prompt) if isinstance(wish.prompt, BaseModel) else wish.prompt
+        if not isinstance(prompt, str):
+            raise BadRequest("A prompt is text or a pydantic model.")
+        try:
+            context = json.dumps(wish.context, allow_nan=False, ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise BadRequest(
+                f"context= takes JSON data; give other objects through deps=. {error}."
+            ) from None
+        if nests_deeper(wish.context, limits.max_nesting):
+            raise BadRequest(
+                f"The context may be nested at most {limits.max_nesting} deep (Limits.max_nesting)."
+            )
+        if max(len(text.encode(errors="replace")) for text in (prompt, context)) > limits.max_prompt_bytes:
+            raise BadRequest(
+                f"The prompt and the context may each take at most {limits.max_prompt_bytes} bytes "
+                "(Limits.max_prompt_bytes)."
+            )
+        return ev.RunRequested(
+            run=wish.run_id or secrets.token_hex(12),
+            rules=ev.RULES,
+            catalogue="",
+            agent=agent,
+            prompt=prompt,
+            user=wish.user,
+            session=wish.session,
+            scope=wish.scope,
+            context=json.loads(context),
+            trial=wish.trial,
+        )
+
+    async def _completed(self, request: ev.RunRequested) -> ev.RunRequested:
+        """Add what the host and the agent's own code have to say."""
+        services, user = self._services, request.user
+        signing, spec = await services.signing(), services.catalogue.agents[request.agent]
+        signing.keys.refresh()
+        await services.tenants.use(user.tenant if user else "default")
+        if user and services.host.source:
+            wanted = services.catalogue.permissions(spec.name) | (
+                {TRIAL_PERMISSION} if request.trial else set()
+            )
+            user = await services.host.held(user, wanted) or user
+        answers: dict[str, Any] = {"user": user, "catalogue": signing.digest}
+        context = partial(services.context, request, user)
+        if not ((spec.permission or spec.requires) and unpermitted(user, spec.permission)):
+            if spec.requires:
+                lookups = services.toolkit.lookups(spec.name, "agent")
+                answers["lookups"] = await services.host.look_up(spec.requires, lookups, {}, context)
+            if spec.instructions is None:
+                async with asyncio.timeout(services.catalogue.limits.host_seconds):
+                    answers["instructions"] = await services.toolkit.agents[spec.name].instruct(
+                        user, context().context
+                    )
+        return storable(request.model_copy(update=answers), signing.keys.redact)
+
+    async def _record(
+        self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool
+    ) -> Drive | None:
+        log, signing = self._services.log, await self._services.signing()
+        lock = await self._owner.claim(request.run)  # first, so that nobody takes the run for an orphan
+        try:
+            while not (chosen_id and await self._is_known(request)):
+                after, joins = None, []
+                if request.session is not None:
+                    after, join = await self._owner.sessions.place(request)
+                    joins = [join]
+                journal = Journal(log, request.model_copy(update={"after": after, "at": log.now()}))
+                journal.begin(await journal.tenant.refresh())
+                try:
+                    await journal.commit(*(() if journal.state.ending else joins))
+                except db.Conflict:
+                    chosen_id = True
+                    continue
+                if ending := journal.state.ending:
+                    raise Forbidden(ending.message)
+                if lock is None:
+                    return None
+                drive, lock = self._owner.launch(signing, journal, lock), None
+                drive.driver.listeners += [listener] if listener else []
+                return drive
+            return None
+        finally:
+            if lock:
+                await lock.release()
+
+    async def _is_known(self, request: ev.RunRequested) -> bool:
+        if await self._services.log.store.head(RUNS + request.run) == db.EMPTY:
+            return False
+        if _essence((await Journal.load(self._services.log, request.run)).state.request) != _essence(request):
+            raise Conflict(f"The run id {request.run} is taken by a different request. Use a new one.")
+        return True
+
+
+def _essence(request: ev.RunRequested) -> object:
+    user = request.user and (request.user.id, request.user.tenant)
+    return user, request.agent, request.prompt, request.session, request.scope, request.trial
+
+
+def _abandon(task: "asyncio.Task[Drive | None]") -> None:
+    if not task.cancelled() and not task.exception() and (drive := task.result()) and not drive.callers:
+        drive.driver.stop("abandon")

@@ -1,0 +1,196 @@
+"""Who drives which run, and how others wait for it.
+
+A run has one driver. It holds a lock that dies with its process, and records a rising fence, so that
+one whose lock was lost finds out at its next append.
+"""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+
+from counterfoil import store as db
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.errors import Conflict
+from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.runtime.driver import Driver, Stop
+from counterfoil.orchestrator.runtime.host import logger
+from counterfoil.orchestrator.runtime.services import Services, Signing
+from counterfoil.orchestrator.runtime.sessions import Sessions
+from counterfoil.orchestrator.runtime.updates import Listener, updates
+
+POLL_SECONDS = 0.1
+"""How often to look for what other processes have appended. No guarantee depends on it."""
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Drive:
+    driver: Driver
+    task: "asyncio.Task[None]"
+    callers: int = 0
+
+
+class Owner:
+    def __init__(self, services: Services) -> None:
+        self.services, self.log = services, services.log
+        self.sessions = Sessions(self.log, partial(self.settle, caller=False, carry_abandoned=False))
+        self.drives: dict[str, Drive] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._watcher: asyncio.Task[None] | None = None
+        self._closing: Stop | None = None
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Work that outlives its caller, and sees none of the caller's context variables."""
+        task = asyncio.create_task(work, context=Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # whoever still waits is given it; a driver has logged its own
+
+    async def claim(self, run_id: str) -> db.Lock | None:
+        if self._closing:
+            raise Conflict("This orchestrator is closing. The run can be resumed by another.")
+        return await self.log.store.try_lock(run_id)
+
+    def launch(
+        self, signing: Signing, journal: Journal, lock: db.Lock | None, fence: ev.Fence | None = None
+    ) -> Drive:
+        """Start a driver, which releases the lock when it stops."""
+        driver = Driver(self.services, signing, journal, fence or (journal.state.fence[0] + 1, 0))
+        if self._closing:
+            driver.stop(self._closing)
+        drive = self.drives[journal.state.id] = Drive(driver, self.spawn(self._drive(driver, signing, lock)))
+        if self._watcher is None:
+            self._watcher = asyncio.create_task(self._watch(), context=Context())
+        return drive
+
+    async def _drive(self, driver: Driver, signing: Signing, lock: db.Lock | None) -> None:
+        run_id = driver.journal.state.id
+        try:
+            await driver.run(partial(self.sessions.open, driver.journal.state, driver.fence, signing.digest))
+            self.sessions.histories.remember(driver.journal.state)
+        except Exception as error:
+            error.add_note(f"Run {run_id} has stopped. Once the cause is mended, resume it.")
+            logger.error("Run %s has stopped, and can be resumed: %s", run_id, error)
+            raise
+        finally:
+            try:
+                if lock:
+                    await lock.release()
+            finally:
+                if self.drives[run_id].driver is driver:
+                    del self.drives[run_id]
+
+    async def notify(self, run_id: str) -> None:
+        """A command has been appended to a run."""
+        if drive := self.drives.get(run_id):
+            drive.driver.poke()
+
+    async def _watch(self) -> None:
+        while True:
+            await anyio.sleep(POLL_SECONDS + len(self.drives) / 5_000)
+            drivers = [drive.driver for drive in self.drives.values()]
+            with suppress(db.StoreError):  # each driver meets it at its own next append
+                heads = (
+                    await self.log.store.heads(driver.journal.stream for driver in drivers) if drivers else {}
+                )
+                now = self.log.now()
+                for driver in drivers:
+                    journal = driver.journal
+                    if heads[journal.stream].seq > journal.head.seq or journal.state.overdue(now):
+                        driver.poke()
+
+    async def settle(
+        self,
+        run_id: str,
+        listener: Listener | None = None,
+        *,
+        drive: Drive | None = None,
+        caller: bool = True,
+        follow: bool = True,
+        carry_abandoned: bool = True,
+    ) -> Journal:
+        """Wait until a run has ended or parked, driving it here if nobody else does.
+
+        When the last `caller` goes away, the run is abandoned. Without `follow`, a run that another
+        process drives is returned as it stands.
+        """
+        journal: Journal | None = None
+        seen = None
+        while True:
+            if drive := drive or self.drives.get(run_id):
+                await self._join(drive, listener, caller=caller)
+                if drive.driver.journal.state.ending:
+                    return drive.driver.journal
+                seen, drive = drive.driver.journal.head.seq, None
+            if journal:
+                await journal.catch_up()
+            journal = journal or await Journal.load(self.log, run_id)
+            if listener and seen:
+                for event in journal.events[seen:]:
+                    for update in updates(event, journal.state):
+                        listener(update)
+            seen = journal.head.seq
+            state = journal.state
+            if not state.can_move(self.log.now()) or (state.abandoned and not carry_abandoned):
+                return journal
+            if drive := await self.take(journal):
+                journal = None
+                continue
+            if run_id in self.drives:
+                continue
+            # A started run that is queued and locked is between drivers: the next try will tell.
+            if not follow and (state.status == "running" or not state.start):
+                return journal
+            await anyio.sleep(POLL_SECONDS / 4)
+
+    async def take(self, journal: Journal) -> Drive | None:
+        """Start a driver on a run, unless it has one. The journal becomes the driver's."""
+        state = journal.state
+        if state.request.agent not in self.services.catalogue.agents:
+            raise Conflict(
+                f"Run {state.id} is of agent {state.request.agent!r}, which this application lacks."
+            )
+        signing = await self.services.signing()
+        await self.services.tenants.use(state.tenant)
+        if (lock := await self.claim(state.id)) is None:
+            return None
+        try:
+            await journal.catch_up()
+        except BaseException:
+            self.spawn(lock.release())
+            raise
+        return self.launch(signing, journal, lock)
+
+    async def _join(self, drive: Drive, listener: Listener | None, *, caller: bool) -> None:
+        drive.callers += caller
+        if listener and listener not in drive.driver.listeners:
+            drive.driver.listeners.append(listener)
+        try:
+            await asyncio.shield(drive.task)
+        finally:
+            drive.callers -= caller
+            if listener:
+                drive.driver.listeners.remove(listener)
+            if caller and not drive.callers and not drive.task.done():
+                drive.driver.stop("abandon")
+
+    async def close(self, how: Stop = "pause") -> None:
+        self._closing = how
+        for drive in self.drives.values():
+            drive.driver.stop(how)
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+        if self._watcher:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])

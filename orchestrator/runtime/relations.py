@@ -1,0 +1,174 @@
+"""The relation graph, as applications and tools use it."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
+
+from counterfoil.agents.errors import DefinitionError
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.core.related import moment
+from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.tenant import Tenant
+from counterfoil.relations import Decision, Graph
+from counterfoil.relations.changes import Change, ModelLike, ModelSource
+from counterfoil.relations.listing import Listing
+from counterfoil.relations.snapshot import Params, Snapshot
+from counterfoil.relations.tuples import TupleLike
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+def check_requirements(catalogue: Catalogue, graph: Snapshot) -> None:
+    for need, asker in catalogue.requirements.items():
+        kind = need.object.partition(":")[0]
+        if not graph.defines(kind, need.relation):
+            raise DefinitionError(
+                f"{asker} requires {need.relation!r} on {kind!r}, which the relation model lacks. "
+                "Define it in relation_model=, or correct the Related(...)"
+            )
+
+
+class Tenants:
+    """Gives each tenant the application's model on first use, and when that model has changed."""
+
+    def __init__(self, log: Log, model: ModelSource | None = None) -> None:
+        self.log, self.model = log, model
+        self._configured: set[str] = set()
+
+    async def use(self, name: str) -> Tenant:
+        tenant, model = self.log.tenant(name), self.model
+        if model is not None and name not in self._configured:
+            now = self.log.now()
+
+            def plan(graph: Graph) -> Change | None:
+                return None if tenant.configured == model else graph.plan(model=model, now=moment(now))
+
+            await tenant.change(plan, now, configured=True)
+            self._configured.add(name)
+        return tenant
+
+
+class Relations:
+    """One tenant's graph. A write is durable and sealed when it returns, and gives the new revision."""
+
+    def __init__(self, tenants: Tenants, tenant: str) -> None:
+        self._tenants, self._name = tenants, tenant
+
+    async def _change(self, plan: Callable[[Graph, datetime], Change]) -> int:
+        tenant, now = await self._tenants.use(self._name), self._tenants.log.now()
+        return await tenant.change(lambda graph: plan(graph, moment(now)), now)
+
+    async def _at(self, revision: int | None) -> Snapshot:
+        tenant = await self._tenants.use(self._name)
+        await tenant.refresh()
+        return tenant.graph.at(revision)
+
+    def _now(self, now: datetime | None) -> datetime:
+        return now or moment(self._tenants.log.now())
+
+    async def set_model(self, model: ModelLike) -> int:
+        return await self._change(lambda graph, now: graph.plan(model=model, now=now))
+
+    async def write(self, tuples: Iterable[TupleLike], delete: Iterable[TupleLike] = ()) -> int:
+        """All or nothing."""
+        tuples, delete = list(tuples), list(delete)
+        return await self._change(lambda graph, now: graph.plan(write=tuples, delete=delete, now=now))
+
+    async def delete(self, tuples: Iterable[TupleLike]) -> int:
+        return await self.write((), tuples)
+
+    async def lend(
+        self,
+        lender: str,
+        borrower: str,
+        relation: str,
+        object: str,
+        *,
+        expires: datetime | timedelta,
+        depth: int = 0,
+        extra_tuples: Iterable[TupleLike] = (),
+    ) -> int:
+        """`extra_tuples` show that the lender holds the relation, where only a lookup would know."""
+        extra = list(extra_tuples)
+
+        def plan(graph: Graph, now: datetime) -> Change:
+            until = now + expires if isinstance(expires, timedelta) else expires
+            return graph.plan_lend(
+                lender, borrower, relation, object, expires=until, depth=depth, now=now, extra_tuples=extra
+            )
+
+        return await self._change(plan)
+
+    async def withdraw(self, lender: str, borrower: str, relation: str, object: str) -> int:
+        """End a loan, and those that were passed on from it."""
+        return await self._change(
+            lambda graph, now: graph.plan_withdraw(lender, borrower, relation, object, now=now)
+        )
+
+    async def check(
+        self,
+        subject: str,
+        relation: str,
+        object: str,
+        *,
+        params: Params = None,
+        extra_tuples: Iterable[TupleLike] = (),
+        revision: int | None = None,
+        now: datetime | None = None,
+    ) -> Decision:
+        graph = await self._at(revision)
+        return graph.check(
+            subject, relation, object, params=params, extra_tuples=extra_tuples, now=self._now(now)
+        )
+
+    async def list_objects(
+        self,
+        subject: str,
+        relation: str,
+        type: str,
+        *,
+        params: Params = None,
+        extra_tuples: Iterable[TupleLike] = (),
+        revision: int | None = None,
+        now: datetime | None = None,
+        limit: int | None = None,
+    ) -> Listing:
+        return (await self._at(revision)).list_objects(
+            subject, relation, type, params=params, extra_tuples=extra_tuples, now=self._now(now), limit=limit
+        )
+
+    async def list_users(
+        self,
+        object: str,
+        relation: str,
+        filter: str,
+        *,
+        params: Params = None,
+        extra_tuples: Iterable[TupleLike] = (),
+        revision: int | None = None,
+        now: datetime | None = None,
+        limit: int | None = None,
+    ) -> Listing:
+        return (await self._at(revision)).list_users(
+            object,
+            relation,
+            filter,
+            params=params,
+            extra_tuples=extra_tuples,
+            now=self._now(now),
+            limit=limit,
+        )
+
+    async def neighbourhood(
+        self, name: str, *, radius: int = 2, revision: int | None = None, limit: int = 1000
+    ) -> "nx.MultiDiGraph[str]":
+        return (await self._at(revision)).neighbourhood(name, radius=radius, limit=limit)
+
+
+class AllRelations(Relations):
+    """The default tenant's graph, and the way to the others'. A tool gets only its own tenant's."""
+
+    def tenant(self, name: str) -> Relations:
+        return Relations(self._tenants, Principal("user:any", tenant=name).tenant)  # the same rule for names

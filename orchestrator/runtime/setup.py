@@ -1,0 +1,63 @@
+"""An application's configuration, and how it is started."""
+
+import os
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from counterfoil.agents import Agent, DefinitionError, Model, Related
+from counterfoil.agents.toolkit import Toolkit, open_toolkit
+from counterfoil.credentials import Keys
+from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.limits import Limits
+from counterfoil.orchestrator.log.log import Clock, Log
+from counterfoil.orchestrator.runtime.host import Deps, Host, PermissionSource
+from counterfoil.orchestrator.runtime.relations import Tenants, check_requirements
+from counterfoil.orchestrator.runtime.services import Services
+from counterfoil.relations import Graph
+from counterfoil.relations.changes import ModelSource, read_model
+from counterfoil.store import Store
+
+DEEPEST = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    agents: tuple[Agent, ...]
+    store: str | os.PathLike[str] | Store
+    relation_model: str | Path | None
+    permission_source: PermissionSource | None
+    guards: Mapping[str, Related] | None
+    deps: Deps | None
+    max_depth: int
+    limits: Limits
+    keys: Keys | str | os.PathLike[str] | None
+    issuer: str
+    clock: Clock
+    models: Mapping[str, Model | str] | None
+
+    async def code(self, stack: AsyncExitStack) -> tuple[Toolkit, Catalogue, ModelSource | None]:
+        """Check every declaration. This touches neither the store nor a model."""
+        if type(self.max_depth) is not int or not 0 <= self.max_depth <= DEEPEST:
+            raise DefinitionError(f"max_depth= takes a whole number from 0 to {DEEPEST}")
+        toolkit = await stack.enter_async_context(
+            open_toolkit(self.agents, guards=self.guards, models=self.models)
+        )
+        catalogue = Catalogue(
+            tools=toolkit.tool_specs, agents=toolkit.agent_specs, limits=self.limits, max_depth=self.max_depth
+        )
+        model = None if self.relation_model is None else read_model(self.relation_model)
+        if model:
+            check_requirements(catalogue, Graph(model).at())
+        return toolkit, catalogue, model
+
+    async def services(self, stack: AsyncExitStack) -> Services:
+        toolkit, catalogue, model = await self.code(stack)
+        store = await stack.enter_async_context(
+            self.store if isinstance(self.store, Store) else Store(self.store)
+        )
+        keys = self.keys if self.keys is None or isinstance(self.keys, Keys) else Path(self.keys)
+        log = Log(store, keys, self.clock, create_keys=True)
+        host = Host(self.permission_source, self.deps, self.limits)
+        return Services(log, Tenants(log, model), toolkit, catalogue, host, self.issuer)

@@ -1,0 +1,65 @@
+"""Asking a model for its next reply."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+
+from counterfoil.agents.messages import Emit, Message, ModelError, ModelReply, ToolDefinition
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.requests import definitions, model_request
+from counterfoil.orchestrator.core.state import AgentState, State
+from counterfoil.orchestrator.log.codec import storable
+from counterfoil.orchestrator.runtime.host import is_ours, report
+from counterfoil.orchestrator.runtime.services import Services, Signing
+
+
+class Thinking:
+    def __init__(self, services: Services, signing: Signing, earlier: Sequence[Message]) -> None:
+        self._toolkit, self._catalogue, self._redact = (
+            services.toolkit,
+            signing.catalogue,
+            signing.keys.redact,
+        )
+        self._earlier = earlier
+        self._definitions: dict[str, tuple[ev.ToolsOffered | None, tuple[ToolDefinition, ...]]] = {}
+
+    async def think(
+        self, state: State, agent: AgentState, emit: Emit | None
+    ) -> ev.ModelReplied | ev.ModelFailed:
+        grant, seconds = agent.grant.id, self._catalogue.limits.model_seconds
+        request = model_request(state, agent, self._catalogue, self._earlier, self._tools(agent))
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                reply = await self._toolkit.model(agent.name).reply(request, emit)
+            return storable(self._replied(agent, reply), self._redact)
+        except ModelError as error:
+            after = error.retry_after if error.retry_after and math.isfinite(error.retry_after) else None
+            failed = ev.ModelFailed(
+                grant=grant, error=str(error), retryable=error.retryable, retry_after=after
+            )
+        except BaseException as error:
+            if is_ours(error):
+                raise
+            if limit.expired():
+                cause = f"no reply in {seconds:g} seconds (Limits.model_seconds)"
+            else:
+                cause = report(f"The model of {agent.name} failed in run {state.id}.", error, self._redact)
+            failed = ev.ModelFailed(grant=grant, error=cause, retryable=limit.expired())
+        return storable(failed, self._redact)
+
+    def _tools(self, agent: AgentState) -> tuple[ToolDefinition, ...]:
+        known = self._definitions.get(agent.grant.id)
+        if known is None or known[0] is not agent.offer:
+            known = self._definitions[agent.grant.id] = agent.offer, definitions(agent, self._catalogue)
+        return known[1]
+
+    def _replied(self, agent: AgentState, reply: ModelReply) -> ev.ModelReplied:
+        declared = self._toolkit.agents[agent.name]
+        if declared.output is None or reply.calls or reply.stop != "done":
+            return ev.ModelReplied(grant=agent.grant.id, reply=reply)
+        try:
+            return ev.ModelReplied(
+                grant=agent.grant.id, reply=reply, output=declared.parse_output(reply.text)
+            )
+        except ValueError as error:
+            return ev.ModelReplied(grant=agent.grant.id, reply=reply, problem=str(error))
