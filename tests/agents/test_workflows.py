@@ -167,7 +167,8 @@ async def test_runs_with_one_id_in_two_stores_do_not_share_a_generator():
     entry = flow(steps)
     async with app_of(entry) as first, app_of(entry) as second:
         parked = await first.run("1", user=ANN, run_id="same")
-        await second.run("2", user=ANN, run_id="same")
+        other = await second.run("2", user=ANN, run_id="same")
+        assert other.pending[0].arguments == {"order_id": 2}
         await first.approve("same", parked.pending[0].id, by=BOB)
         assert (await first.resume("same")).output == "1: refunded 1"
 
