@@ -9,7 +9,7 @@ from typing import Any, Literal
 from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from counterfoil.credentials.constraints import Constraint
 from counterfoil.credentials.errors import TokenError, UnknownKey
@@ -17,7 +17,7 @@ from counterfoil.credentials.keys import Keys
 from counterfoil.credentials.model import Stored, omitted
 from counterfoil.credentials.principal import EVERYTHING
 from counterfoil.credentials.scope import Constraints, Count, Totals
-from counterfoil.credentials.values import number, show
+from counterfoil.credentials.values import number, show, storable
 
 MAX_TOKEN_CHARS = 1 << 20
 
@@ -99,14 +99,17 @@ def digest(value: object) -> str:
 
 
 def plain(value: object) -> Any:
-    """A value as plain JSON data, which shares nothing with the original."""
-    if isinstance(value, Mapping):
-        return {str(key): plain(value[key]) for key in sorted(value, key=str)}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+    """A value as plain JSON data, which shares nothing with the original, or a ValueError."""
     if isinstance(value, float | Decimal) and number(value) is None:
         raise ValueError("not a finite number")
-    return to_jsonable_python(value)
+    try:
+        if isinstance(value, Mapping):
+            return {storable(str(key)): plain(value[key]) for key in sorted(value, key=str)}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return to_jsonable_python(storable(value) if isinstance(value, str) else value, by_alias=False)
+    except (PydanticSerializationError, RecursionError):
+        raise ValueError("not JSON data") from None
 
 
 def decode(text: object, keys: Keys) -> Claims:

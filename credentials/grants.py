@@ -60,6 +60,8 @@ class Grant(Stored):
         tools: Tools = {}
         bare = [key for key in scope.arguments if "." not in key]
         for tool, arguments in chosen.items():
+            if tool not in kinds and (scope.arguments or scope.totals):
+                continue  # it is not registered now, and must not come back unconstrained
             # Held to order 7, an agent must not keep a search that finds any order by meter.
             if listed is None and not all(name in arguments for name in bare):
                 continue

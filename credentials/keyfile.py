@@ -86,4 +86,5 @@ class KeyFile:
         try:
             yield
         except OSError as error:
-            raise KeysError(f"can't {verb} the key file {self.path}: {error.strerror}") from None
+            fix = "check the path" if isinstance(error, FileNotFoundError) else "check it and its folder"
+            raise KeysError(f"can't {verb} the key file {self.path} ({error.strerror}): {fix}") from None

@@ -80,7 +80,7 @@ class _Published:
     def __init__(self, source: Callable[[], Jwks]) -> None:
         self._source = source
         self._keys: Keys | None = None
-        self._fetched_at = self._refetched_at = self._failed_at = -math.inf
+        self._fetched_at = self._refetch_after = self._retry_after = -math.inf
         self._lock = threading.Lock()
 
     def decode(self, text: str, now: float) -> Claims:
@@ -93,30 +93,41 @@ class _Published:
             return decode(text, keys)
         except UnknownKey:
             with self._lock:
-                if abs(now - self._refetched_at) >= REFETCH_SECONDS:
-                    self._refetched_at = now
+                if not _too_soon(now, self._refetch_after):
+                    started = time.monotonic()
                     self._fetch(now)
+                    self._refetch_after = _rest_until(now, started)
             return decode(text, self._keys or keys)
 
     def _fresh(self, now: float) -> Keys | None:
         return self._keys if abs(now - self._fetched_at) < MAX_AGE_SECONDS else None
 
     def _fetch(self, now: float) -> Keys:
-        if abs(now - self._failed_at) < REFETCH_SECONDS:
+        if _too_soon(now, self._retry_after):
             raise TokenError("the issuer's keys could not be fetched a moment ago", "unavailable")
+        started = time.monotonic()
         try:
             self._keys = Keys.from_jwks(self._source())
         except Exception as error:
-            self._failed_at = now
+            self._retry_after = _rest_until(now, started)
             raise TokenError("the issuer's keys can't be fetched or read", "unavailable") from error
         self._fetched_at = now
         return self._keys
 
 
+def _rest_until(now: float, started: float) -> float:
+    """Counted from a fetch's end, or the threads that queued behind a slow one would each repeat it."""
+    return now + time.monotonic() - started + REFETCH_SECONDS
+
+
+def _too_soon(now: float, until: float) -> bool:
+    return 0 < until - now < MAX_AGE_SECONDS  # a clock that is set far back must not stop all fetching
+
+
 def _problem(detail: Detail, arguments: Mapping[str, object]) -> str | None:
     try:
         values = plain(arguments)
-    except (ValueError, RecursionError):
+    except ValueError:
         return "the arguments must be JSON values, with finite numbers"
     for name, constraint in detail.constraints.items():
         if name not in values or not admits_fitted(constraint, values[name]):
@@ -139,7 +150,7 @@ def _problem(detail: Detail, arguments: Mapping[str, object]) -> str | None:
 
 
 def _same(given: object, signed: object) -> bool:
-    """Text must match as text; only a service's own Decimal, date or datetime is compared by what it means."""
+    """Text must match as text. A service's own Decimal, date or datetime is compared by what it means."""
     if isinstance(given, Decimal | date):
         return (found := point(plain(given))) is not None and found == point(signed)
     if isinstance(given, BaseModel):
