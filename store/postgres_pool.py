@@ -3,9 +3,9 @@
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import asyncpg
 from asyncpg import exceptions
@@ -73,7 +73,7 @@ class Pool:
         size: int,
         read_only: bool,
         timeout: float,
-        on_connect: Callable[..., Awaitable[None]] = _keep_as_it_is,
+        on_connect: Callable[..., Coroutine[Any, Any, None]] = _keep_as_it_is,
     ) -> None:
         self._location, self._timeout = location, timeout
         settings = {**_SETTINGS, "lock_timeout": str(max(1, round(timeout * 1000)))}

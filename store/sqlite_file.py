@@ -51,7 +51,7 @@ def explain(error: sqlite3.Error | OSError, location: str) -> StoreError:
 def connect(path: Path | None, options: str, timeout: float) -> sqlite3.Connection:
     uri = f"{path.as_uri()}?{options}" if path else ":memory:"
     with _creating:
-        return sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)
+        return sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
 
 
 @contextmanager

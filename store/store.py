@@ -31,8 +31,9 @@ MAX_LIMIT = 2**32
 MAX_SEARCH_LABELS = 32
 
 _LABELS = """
-SELECT 0, digest FROM counterfoil_stream_labels WHERE stream = ({id})
-UNION ALL SELECT seq, digest FROM counterfoil_event_labels WHERE stream = ({id})
+WITH s AS (SELECT id FROM counterfoil_streams WHERE name = {name})
+SELECT 0, digest FROM counterfoil_stream_labels WHERE stream = (SELECT id FROM s)
+UNION ALL SELECT seq, digest FROM counterfoil_event_labels WHERE stream = (SELECT id FROM s)
 """
 
 
@@ -200,8 +201,7 @@ class Store:
     async def labels(self, stream: str) -> Labels:
         """What is indexed for a stream, to compare with the `label_digest`s of what should be."""
         db = self._db
-        mark = "?1" if db.dialect == "sqlite" else "$1"
-        query = _LABELS.format(id=f"SELECT id FROM counterfoil_streams WHERE name = {mark}")
+        query = _LABELS.format(name="?" if db.dialect == "sqlite" else "$1")
         by_seq: dict[int, set[bytes]] = {}
         for seq, digest in await db.fetch(query, [stream]) if storable(stream) else []:
             by_seq.setdefault(seq, set()).add(digest)

@@ -57,7 +57,7 @@ async def test_an_interrupted_copy_leaves_the_target_empty_and_can_be_repeated(s
         await asyncio.wait([task])
         assert task.cancelled()
         assert await everything(store) == before
-        with pytest.raises(StoreError, match="undone.*BrokenPipeError"):
+        with pytest.raises(StoreError, match=r"undone.*BrokenPipeError"):
             await copy(source, store, broken_terminal)
         await copy(source, store)
         assert await everything(store) == await everything(source)

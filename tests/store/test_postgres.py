@@ -168,7 +168,10 @@ async def test_a_locked_table_fails_appends_clearly(location):
 
 
 async def test_a_full_lock_table_names_the_setting_and_leaks_nothing(store):
-    attempts = await asyncio.gather(*(store.try_lock(str(n)) for n in range(20_000)), return_exceptions=True)
+    attempts = []
+    while not any(isinstance(attempt, StoreError) for attempt in attempts[-1:]):
+        names = range(len(attempts), len(attempts) + 2000)
+        attempts += await asyncio.gather(*(store.try_lock(str(n)) for n in names), return_exceptions=True)
     assert "max_locks_per_transaction" in str(attempts[-1])
     held = [lock for lock in attempts if not isinstance(lock, StoreError)]
     assert await store._db.fetch("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == [

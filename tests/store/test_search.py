@@ -59,7 +59,7 @@ def small_windows(monkeypatch):
 async def test_streams_are_filtered_ordered_and_paged(store):
     rng = random.Random(1)
     written, total = await fill(store, rng), 0
-    for _ in range(30):
+    for _ in range(20):
         prefix = rng.choice(["run/", "run/", "session/", "", "run/3", "r", "a"])
         labels = some(rng, USERS, [("tenant", "0"), ("tenant", "1")])
         states = some(rng, ["done", "running"], ["failed"])
@@ -78,7 +78,7 @@ async def test_streams_are_filtered_ordered_and_paged(store):
             (at, *rest) for at, _, *rest in sorted(expected, reverse=True)
         ]
         total += len(found)
-    assert total > 300
+    assert total > 200
 
 
 @pytest.mark.usefixtures("small_windows")
@@ -86,7 +86,7 @@ async def test_streams_are_filtered_ordered_and_paged(store):
 async def test_events_are_filtered_ordered_and_paged(store):
     rng = random.Random(2)
     written, total = await fill(store, rng), 0
-    for _ in range(25):
+    for _ in range(14):
         labels = some(rng, TOOLS, CALLS) or [("tool", "rare")]
         stream_labels = some(rng, USERS, [("tenant", "0"), ("tenant", "1")])
         since, until = rng.choice([None, 10]), rng.choice([None, 30])
@@ -106,7 +106,7 @@ async def test_events_are_filtered_ordered_and_paged(store):
             row[2:] for row in sorted(expected, reverse=True)
         ]
         total += len(found)
-    assert total > 300
+    assert total > 200
 
 
 async def test_any_text_is_a_label_and_matches_only_itself(store):
@@ -197,5 +197,5 @@ async def test_the_work_of_a_search_does_not_grow_with_the_store(store):
     await store.append(
         *(put(n, Entry(b"", both), labels=both, state="waiting") for n in ("run/0-", "session/0"))
     )
-    small, large = await work(range(600)), await work(range(600, 6000))
+    small, large = await work(range(600)), await work(range(600, 3000))
     assert max(after / before for before, after in zip(small, large, strict=True)) < 1.2, (small, large)

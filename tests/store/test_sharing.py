@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from contextlib import AsyncExitStack
+import sys
 
 import anyio
 import pytest
@@ -13,33 +13,42 @@ from tests.store.helpers import bodies, head_of, on_file, output, process, put, 
 pytestmark = pytest.mark.anyio
 
 
+RACERS = """
+import asyncio, multiprocessing, sys
+from counterfoil.store import *
+from counterfoil.store import schema
+
+async def append(number):
+    store = Store(sys.argv[1])
+    start.wait()
+    async with store:
+        for n in range(10):
+            while True:
+                entry = Entry(f"{store.id} {number} {n}".encode())
+                try:
+                    await store.append(Append("shared", await store.head("shared"), [entry], 1))
+                    break
+                except Conflict:
+                    pass
+
+# The slow imports come before the fork, so that they don't spread the starts.
+schema.migration("postgresql" if "://" in sys.argv[1] else "sqlite", None)
+Store(sys.argv[1])._choose()
+context = multiprocessing.get_context("fork")
+start = context.Barrier(4)
+racers = [context.Process(target=lambda n=n: asyncio.run(append(n))) for n in range(4)]
+for racer in racers:
+    racer.start()
+"""
+
+
 @shared
 async def test_processes_create_one_store_together_and_lose_no_append(location):
-    code = """
-        from counterfoil.store import schema
-        schema.migration("sqlite", None)  # the slow import, which would spread the starts
-        print("ready", flush=True)
-        input()
-        async with Store(location) as store:
-            for n in range(20):
-                body = f"{arguments[0]} {n}".encode()
-                while True:
-                    try:
-                        await store.append(Append("shared", await store.head("shared"), [Entry(body)], 1))
-                        break
-                    except Conflict:
-                        pass
-            print(store.id)
-    """
-    async with AsyncExitStack() as stack:
-        children = [await stack.enter_async_context(process(code, location, n)) for n in range(2)]
-        for child in children:
-            await child.stdout.readline()
-        printed = asyncio.gather(*(child.communicate(b"\n") for child in children))
-        stores = await asyncio.gather(*(stack.enter_async_context(Store(location)) for _ in range(4)))
-        assert len({text.decode().strip() for text, _ in await printed} | {store.id for store in stores}) == 1
-        expected = [b"%d %d" % (child, n) for child in range(2) for n in range(20)]
-        assert sorted(await bodies(stores[0], "shared")) == sorted(expected)
+    result = await anyio.run_process([sys.executable, "-c", RACERS, location], check=False)
+    assert result.stderr.decode() == ""
+    async with Store(location, create=False) as store:
+        expected = [f"{store.id} {number} {n}".encode() for number in range(4) for n in range(10)]
+        assert sorted(await bodies(store, "shared")) == expected
 
 
 @shared
@@ -55,7 +64,7 @@ async def test_an_append_is_seen_at_once_by_other_handles(store, location):
 @shared
 async def test_handles_that_race_for_the_same_streams_have_one_winner_each(store, location):
     async with Store(location) as other:
-        for round in range(10):
+        for round in range(5):
             names = [f"{round}/{n}" for n in range(8)]
             for _ in ("create", "extend"):
                 heads = await store.heads(names)

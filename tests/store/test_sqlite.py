@@ -147,6 +147,13 @@ async def test_a_locked_file_fails_appends_clearly_and_leaves_reads_alone(locati
         assert await bodies(store, "a") == [b"1"]
 
 
+async def test_a_record_that_was_edited_into_text_is_still_read_as_bytes(store, location):
+    await store.append(put("a", Entry(b"denied", (("k", "v"),))))
+    await sql(location, "UPDATE counterfoil_events SET body = replace(body, 'denied', 'allowed')")
+    [found] = await store.find([("k", "v")])
+    assert (await store.read("a")).records[0].body == found.record.body == b"allowed"
+
+
 async def test_a_full_disk_loses_nothing_and_the_store_carries_on(store):
     await store.append(put("a", b"1"))
     store._db._writer.execute("PRAGMA max_page_count=30")
