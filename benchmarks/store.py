@@ -66,27 +66,29 @@ async def step_seconds(location: str, runs: int, steps: int) -> float:
         return (time.perf_counter() - start) / (runs * steps)
 
 
-async def search_seconds(location: str) -> list[dict[str, float]]:
+async def fill(store: Store, streams: int) -> None:
     def stream(name: str, at: int, state: str, *labels: tuple[str, str]) -> Append:
         return Append(name, EMPTY, [Entry(BODIES[0], labels), Entry(BODIES[1])], at, SEAL, state, labels)
 
-    timings = []
-    async with Store(location) as store:
-        for kind in "run", "session":  # the oldest streams, so that a scan would find them last
-            await store.append(*(stream(f"{kind}/rare{n}", n, "waiting", COMMON, RARE) for n in range(10)))
-        for first, last in (0, 10_000), (10_000, 100_000):
-            for start in range(first, last, 1000):
-                numbers = range(start, start + 1000)
-                await store.append(
-                    *(stream(f"run/{os.urandom(16).hex()}", n, "done", COMMON) for n in numbers)
-                )
-            best = dict.fromkeys(SEARCHES, float("inf"))
-            for name, search in [*SEARCHES.items()] * 15:
-                began = time.perf_counter()
+    for kind in "run", "session":  # the oldest streams, so that a scan would find them last
+        await store.append(*(stream(f"{kind}/rare{n}", n, "waiting", COMMON, RARE) for n in range(10)))
+    for start in range(0, streams, 1000):
+        numbers = range(start, start + 1000)
+        await store.append(*(stream(f"run/{os.urandom(16).hex()}", n, "done", COMMON) for n in numbers))
+
+
+async def search_seconds(small_location: str, large_location: str) -> list[dict[str, float]]:
+    """The two stores take turns, so that a change in the machine's load falls on both."""
+    async with Store(small_location) as small, Store(large_location) as large:
+        await fill(small, 10_000)
+        await fill(large, 100_000)
+        timings = {store: dict.fromkeys(SEARCHES, float("inf")) for store in (small, large)}
+        for name, search in [*SEARCHES.items()] * 15:
+            for store, best in timings.items():
+                start = time.perf_counter()
                 assert await search(store)
-                best[name] = min(best[name], time.perf_counter() - began)
-            timings.append(best)
-    return timings
+                best[name] = min(best[name], time.perf_counter() - start)
+    return list(timings.values())
 
 
 async def measure(folder: Path, server, parts: list[str]) -> None:
@@ -105,7 +107,7 @@ async def measure(folder: Path, server, parts: list[str]) -> None:
                 size = Path(places[0]).stat().st_size // (runs * steps) if kind == "SQLite" else None
                 print(f"{line}, {1 / best:,.0f} steps/s" + (f", {size:,} bytes a step" if size else ""))
     for kind in kinds if "searches" in parts else []:
-        small, large = await search_seconds(await location(kind))
+        small, large = await search_seconds(await location(kind), await location(kind))
         print(f"\n{kind + ', ms at':28}{'10,000':>8}{'100,000':>9}{'ratio':>7}")
         for name in SEARCHES:
             print(
