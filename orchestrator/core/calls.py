@@ -45,8 +45,12 @@ def on_prepared(state: State, event: ev.CallPrepared, facts: Facts) -> Decisions
 def judge(state: State, call: CallState, event: ev.CallPrepared, facts: Facts) -> ev.Decision:
     if refusal := _unready(state, call, event):
         return deny(call, refusal, facts)
+    return authorize(state, call, facts, event.lookups)
+
+
+def authorize(state: State, call: CallState, facts: Facts, lookups: ev.Lookups) -> ev.Decision:
     if call.tool == DELEGATE:
-        grant = child_grant(state, call, facts, event.lookups)
+        grant = child_grant(state, call, facts, lookups)
         if not isinstance(grant, Refusal):
             return ev.GrantIssued(grant=grant, call=call.id)
         if call.agent.offer and (call.arguments or {})["agent"] in call.agent.offer.delegates:
@@ -57,7 +61,7 @@ def judge(state: State, call: CallState, event: ev.CallPrepared, facts: Facts) -
         return unsupported(
             call, "tool", Refusal("unknown_tool", f"{call.agent.name} no longer has this tool")
         )
-    if refusal := gate(state, call.agent, tool, facts, call, event.lookups):
+    if refusal := gate(state, call.agent, tool, facts, call, lookups):
         return deny(call, refusal, facts)
     if tool.approval and not call.approved and not _exempt(call, tool):
         return ev.ApprovalRequested(call=call.id, expires_at=state.now + tool.approval.expires_seconds)

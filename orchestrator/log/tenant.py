@@ -17,6 +17,7 @@ class Tenant:
         self.graph = Graph()
         self.configured: ModelSource | None = None
         """The source of the last model that came from an orchestrator's `relation_model`."""
+        self._configurations: list[tuple[int, ModelSource | None]] = [(0, None)]
         self._streams, self._stream = streams, RELATIONS + name
         self._head, self._trusted = db.EMPTY, True
         self._lock = anyio.Lock(fast_acquire=True)
@@ -63,3 +64,7 @@ class Tenant:
         self.graph.apply(event.change)
         if event.configured:
             self.configured = event.change.model
+            self._configurations.append((self.graph.revision, self.configured))
+
+    def configured_at(self, revision: int) -> ModelSource | None:
+        return next((model for since, model in reversed(self._configurations) if since <= revision), None)
