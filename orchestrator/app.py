@@ -12,7 +12,8 @@ from pydantic import BaseModel
 
 from counterfoil.agents import Agent, Model, Related
 from counterfoil.credentials import Keys, Principal, Scope
-from counterfoil.orchestrator.audit.replay import Recording, Replay, replay
+from counterfoil.orchestrator.audit.recording import Recording
+from counterfoil.orchestrator.audit.replay import Replay, replay
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, SessionBusy
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.orchestrator.log.journal import Journal

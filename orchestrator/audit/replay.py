@@ -1,20 +1,16 @@
 """Deriving a run's decisions again from its recorded inputs, with no model, tool, clock or key."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from difflib import unified_diff
+from typing import Any
 
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.audit.recording import Recording, Walk
 from counterfoil.orchestrator.core.decide import decide
-from counterfoil.orchestrator.core.evolve import begin
-from counterfoil.orchestrator.core.facts import Facts
-from counterfoil.orchestrator.core.state import State
-from counterfoil.orchestrator.errors import LogError
-from counterfoil.orchestrator.log.journal import fold, opening
-from counterfoil.orchestrator.log.log import Log
-from counterfoil.orchestrator.log.records import RUNS
-from counterfoil.relations.snapshot import Snapshot
+from counterfoil.orchestrator.errors import Gone, LogError
+from counterfoil.orchestrator.log.history import History
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +20,11 @@ class Divergence:
     recorded: Mapping[str, Any] | None
     derived: Mapping[str, Any] | None
     message: str
+
+    @property
+    def diff(self) -> str:
+        recorded, derived = (list(_lines(side or {})) for side in (self.recorded, self.derived))
+        return "\n".join(unified_diff(recorded, derived, "recorded", "derived", lineterm="", n=2))
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,75 +39,83 @@ class Replay:
         return not self.divergences
 
 
-class Graphs(Protocol):
-    def at(self, revision: int) -> Snapshot: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Recording:
-    """All that one run's decisions were derived from."""
-
-    run_id: str
-    events: list[ev.Event]
-    catalogues: Mapping[str, Catalogue]
-    graphs: Graphs
-
-    @classmethod
-    async def load(cls, log: Log, run_id: str) -> "Recording":
-        events, _ = await log.streams.read(RUNS + run_id, trusted=False)
-        tenant = log.tenant(begin(opening(run_id, events)).tenant)
-        await tenant.refresh(trusted=False)
-        drivers = ev.RunRequested | ev.RunStarted | ev.RunResumed
-        catalogues = {e.catalogue: await log.catalogue(e.catalogue) for e in events if isinstance(e, drivers)}
-        return cls(run_id, events, catalogues, tenant.graph)
-
-
 def replay(recording: Recording) -> Replay:
-    """Each decision is derived in the state that the log records, so one difference doesn't cause more."""
-    events = recording.events
-    request = opening(recording.run_id, events)
+    return Replayer(Walk(recording)).run()
+
+
+def require_known_rules(request: ev.RunRequested) -> None:
     if request.rules != ev.RULES:
         raise LogError(
             f"Run {request.run} was judged by version {request.rules} of the rules. Upgrade Counterfoil."
         )
-    state = begin(request)
-    divergences: list[Divergence] = []
-    derived: Iterator[ev.Decision] | None = iter(())
-    for seq, event in enumerate([*events, None], 1):
-        recorded = event if isinstance(event, ev.Decision) else None
-        if derived is not None and (divergence := _compare(seq, recorded, derived)):
-            divergences.append(divergence)
-            derived = None  # until the next input
-        if event is None:
-            break
-        previous = recording.catalogues[state.catalogue]
+
+
+class Replayer:
+    """Each decision is derived in the state that the log records, so one difference doesn't cause more."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.walk = walk
+        self.divergences: list[Divergence] = []
+        self._derived: Iterator[ev.Decision] | None = None
+
+    def run(self) -> Replay:
+        walk, recording, decisions = self.walk, self.walk.recording, 0
+        require_known_rules(recording.request)
+        for event in walk:
+            recorded = event if isinstance(event, ev.Decision) else None
+            decisions += recorded is not None
+            try:
+                walk.fold(self.step(recorded) or event)
+            except LogError as error:
+                self.report(verdict(event), None, str(error))
+                break
+            if recorded is None:
+                self._derived = self._decisions()
+                if type(event) is ev.RunStarted:
+                    self._check_session(event)
+        else:
+            walk.seq += 1  # the last input may lead to more than the log has
+            self.step(None)
+        return Replay(recording.run_id, decisions, self.divergences)
+
+    def _decisions(self) -> Iterator[ev.Decision]:
+        yield from decide(self.walk.state, self.walk.cause, self.walk.facts)
+
+    def step(self, recorded: ev.Decision | None) -> ev.Decision | None:
+        """Compare the next decision, and give the one to go on with."""
+        decisions, self._derived = self._derived, None  # after a difference, none until the next input
+        if decisions is None:
+            return recorded
         try:
-            fold(state, event, seq)
-        except LogError as error:
-            divergences.append(Divergence(seq, verdict(event), None, str(error)))
-            break
-        if isinstance(event, ev.Input):
-            derived = _decisions(recording, state, event, previous)
-    return Replay(recording.run_id, sum(isinstance(event, ev.Decision) for event in events), divergences)
+            derived = next(decisions, None)
+        except Exception as error:  # only a log that was tampered with can lead the core astray
+            self.report(verdict(recorded), None, f"Nothing can be derived here: {error!r}")
+            return recorded
+        if recorded == derived or (was := self.verdict(recorded)) == (now := self.verdict(derived)):
+            self._derived = decisions
+        else:
+            old, new = (event.type if event else "no further decision" for event in (recorded, derived))
+            self.report(was, now, f"The log has {old}, and {self.basis} {'another' if old == new else new}.")
+        return self.kept(recorded, derived)
 
+    basis = "the inputs lead to"
 
-def _decisions(
-    recording: Recording, state: State, event: ev.Input, previous: Catalogue
-) -> Iterator[ev.Decision]:
-    graph = recording.graphs.at(event.revision)
-    yield from decide(state, event, Facts(recording.catalogues[state.catalogue], graph, previous))
+    def verdict(self, event: ev.Decision | None) -> dict[str, Any] | None:
+        return verdict(event)
 
+    def kept(self, recorded: ev.Decision | None, derived: ev.Decision | None) -> ev.Decision | None:
+        return recorded
 
-def _compare(seq: int, recorded: ev.Decision | None, decisions: Iterator[ev.Decision]) -> Divergence | None:
-    try:
-        derived = next(decisions, None)
-    except Exception as error:  # only a log that was tampered with can lead the core astray
-        return Divergence(seq, verdict(recorded), None, f"Nothing can be derived here: {error!r}")
-    if recorded == derived or verdict(recorded) == verdict(derived):
-        return None
-    was, now = (event.type if event else "no further decision" for event in (recorded, derived))
-    message = f"The log has {was}, and the inputs lead to {'another' if was == now else now}."
-    return Divergence(seq, verdict(recorded), verdict(derived), message)
+    def report(self, recorded: dict[str, Any] | None, derived: dict[str, Any] | None, message: str) -> None:
+        self.divergences.append(Divergence(self.walk.seq, recorded, derived, message))
+
+    def _check_session(self, event: ev.RunStarted) -> None:
+        earlier, start = self.walk.recording.earlier, {"history": event.history, "turn": event.turn}
+        if isinstance(earlier, History):
+            if start != (end := {"history": earlier.digest, "turn": earlier.turn}):
+                self.report(start, end, "The run doesn't start where its session had left off.")
+        elif not isinstance(earlier, Gone):
+            self.report(start, None, f"The run before it in its session can't be read. {earlier}")
 
 
 def verdict(event: ev.Event | None) -> dict[str, Any] | None:
@@ -114,3 +123,17 @@ def verdict(event: ev.Event | None) -> dict[str, Any] | None:
     if event is None:
         return None
     return {"type": event.type, **event.model_dump(mode="json", exclude={"message", "detail"})}
+
+
+def _lines(value: Any, path: str = "") -> Iterator[str]:
+    """A line for each value, and for each line of a text, so that a diff says where it is."""
+    if isinstance(value, Mapping) and (value or not path):
+        for key, item in value.items():
+            yield from _lines(item, f"{path}.{key}" if path else key)
+    elif isinstance(value, list) and value:
+        for item in value:
+            yield from _lines(item, f"{path}[]")
+    elif isinstance(value, str) and "\n" in value:
+        yield from (f"{path}| {line}" for line in value.split("\n"))
+    else:
+        yield f"{path}: {json.dumps(value, ensure_ascii=False)}"

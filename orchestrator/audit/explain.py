@@ -1,0 +1,210 @@
+"""What a model saw, and why a call went as it did. The log keeps neither: both are derived when asked for."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from counterfoil.agents.messages import ModelRequest
+from counterfoil.agents.specs import DELEGATE
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.audit.recording import Walk
+from counterfoil.orchestrator.audit.timeline import arguments_of, subject
+from counterfoil.orchestrator.core.calls import authorize
+from counterfoil.orchestrator.core.facts import Facts, Refusal
+from counterfoil.orchestrator.core.gate import agent_gate, approver_gate, gate
+from counterfoil.orchestrator.core.requests import definitions, model_request
+from counterfoil.orchestrator.core.state import AgentState, CallState
+from counterfoil.orchestrator.errors import LogError
+from counterfoil.orchestrator.log.history import History
+from counterfoil.relations import Decision
+from counterfoil.relations.snapshot import Snapshot
+
+MOST_PROOFS = 20
+
+
+class Hidden(NamedTuple):
+    kind: str
+    name: str
+    reason: str
+    detail: str
+
+
+@dataclass
+class Saw:
+    request: ModelRequest
+    hidden: list[Hidden]
+    earlier: int
+    """How many of the request's messages are from the session's earlier runs."""
+    missing: str | None
+    """Why those messages can't be read, if they can't."""
+
+
+@dataclass
+class Link:
+    """One grant of a chain, as it bears on one tool."""
+
+    grant: str
+    agent: str
+    holds: bool
+    limits: list[str]
+
+
+@dataclass
+class Proof:
+    subject: str
+    relation: str
+    object: str
+    revision: int
+    allowed: bool
+    tuples: list[tuple[str, str, str]]
+    """Those that prove or block it, from the subject to the object."""
+    text: str
+
+
+@dataclass
+class Why:
+    verdict: str
+    tool: str | None
+    """None if it is the run itself that was judged."""
+    arguments: dict[str, Any]
+    user: str | None
+    revision: int
+    reason: str | None = None
+    detail: str = ""
+    told: str | None = None
+    """What the model was told."""
+    permission: str | None = None
+    held: bool = True
+    grants: list[Link] = field(default_factory=list)
+    requires: list[str] = field(default_factory=list)
+    relations: list[Proof] = field(default_factory=list)
+    """The checks that were made. The gate stops at the first that fails."""
+    checks: int = 0
+    approval: str | None = None
+
+
+def explain(walk: Walk, event: ev.Event) -> Saw | Why | None:
+    """Of the event that the walk stands before."""
+    try:
+        agent, call = subject(walk.state, event)
+        if isinstance(event, ev.ModelRequested) and agent:
+            return _saw(walk, agent)
+        if call and isinstance(event, ev.Decision) and event.type in _VERDICTS:
+            return _why(walk, event, call)
+        if isinstance(event, ev.GrantIssued) or (
+            isinstance(event, ev.RunEnded) and event.reason == "forbidden"
+        ):
+            return _admission(walk, event)
+    except Exception as error:  # only a log that was tampered with can lead the core astray
+        raise LogError(
+            f"Event {walk.seq} doesn't follow from those before it ({error!r}). See `counterfoil replay`."
+        ) from error
+    return None
+
+
+def _saw(walk: Walk, agent: AgentState) -> Saw:
+    state, facts, earlier, offer = walk.state, walk.facts, walk.recording.earlier, agent.offer
+    assert offer
+    catalogue, hidden = facts.catalogue, []
+    for name in sorted(catalogue.own_tools[agent.name].difference(offer.tools)):
+        refusal = gate(state, agent, catalogue.tools[name], facts) or _UNEXPLAINED
+        hidden.append(Hidden("tool", name, refusal.reason, refusal.detail))
+    for name in catalogue.agents[agent.name].delegates:
+        if name not in offer.delegates:
+            refusal = agent_gate(state, catalogue.agents[name], facts) or (
+                Refusal("scope", "none of its tools can be passed to it")
+                if agent.grant.depth
+                else Refusal("depth", f"grant {agent.grant.id} can't be passed on")
+            )
+            hidden.append(Hidden("agent", name, refusal.reason, refusal.detail))
+    messages = earlier.messages if isinstance(earlier, History) else ()
+    request = model_request(state, agent, catalogue, messages, definitions(agent, catalogue))
+    missing = None if agent.parent or isinstance(earlier, History) else str(earlier)
+    return Saw(request, hidden, len(request.messages) - len(agent.messages), missing)
+
+
+_UNEXPLAINED = Refusal("unexplained", "the rules would show it: see `counterfoil replay`")
+_VERDICTS = {
+    ev.CallAllowed.type: "allowed",
+    ev.GrantIssued.type: "allowed",
+    ev.CallDenied.type: "denied",
+    ev.ApprovalRequested.type: "needs approval",
+    ev.ApprovalGranted.type: "approved",
+    ev.ApprovalRefused.type: "answer refused",
+}
+
+
+class _Witness(Snapshot):
+    """Keeps the checks that the gate makes, so that an explanation can't differ from the rule."""
+
+    def __init__(self, graph: Snapshot) -> None:
+        super().__init__(graph.revision, graph.source, graph.reader)
+        self.decisions: list[Decision] = []
+
+    def check(self, *question: Any, **options: Any) -> Decision:
+        self.decisions.append(super().check(*question, **options))
+        return self.decisions[-1]
+
+    def add_to(self, why: Why) -> Why:
+        why.checks = len(self.decisions)
+        for made in self.decisions[-MOST_PROOFS:]:
+            question = made.subject, made.relation, made.object, made.revision
+            why.relations.append(Proof(*question, made.allowed, [t[:3] for t in made.tuples], made.explain()))
+        return why
+
+
+def _why(walk: Walk, event: ev.Decision, call: CallState) -> Why:
+    state, cause, witness = walk.state, walk.cause, _Witness(walk.facts.graph)
+    facts, arguments = replace(walk.facts, graph=witness), arguments_of(call)
+    tool = facts.catalogue.tools.get(call.tool)
+    spec = facts.catalogue.agents.get(str(arguments.get("agent"))) if call.tool == DELEGATE else tool
+    why = Why(_VERDICTS[event.type], call.tool, arguments, None, cause.revision)
+    why.reason, why.detail = getattr(event, "reason", None), getattr(event, "detail", "")
+    if isinstance(event, ev.CallDenied):
+        why.told = f"{event.code} {event.message}"
+    if isinstance(cause, ev.ApprovalAnswered) and cause.call == call.id and tool and tool.approval:
+        approver_gate(state, call, tool.approval, cause.by, facts, state.now, cause.lookups)
+        return witness.add_to(_needs(why, cause.by, tool.approval))
+    asked = isinstance(cause, ev.CallPrepared) and cause.call == call.id and not cause.unanswered
+    if asked and isinstance(cause, ev.CallPrepared) and call.arguments is not None and why.reason != "token":
+        authorize(state, call, facts, cause.lookups)
+    if spec:
+        why.grants = [_link(agent, call, facts) for agent in reversed([*call.agent.lineage()])]
+    if call.approved and call.answer:
+        why.approval = f"approved by {call.answer.by.id}"
+    elif tool and tool.approval and not why.reason:
+        waits = isinstance(event, ev.ApprovalRequested)
+        why.approval = f"by a holder of {tool.approval.permission}" if waits else "none, for these arguments"
+    return witness.add_to(_needs(why, state.user, spec))
+
+
+def _admission(walk: Walk, event: ev.GrantIssued | ev.RunEnded) -> Why:
+    state, witness, request = walk.state, _Witness(walk.facts.graph), walk.state.request
+    spec = walk.facts.catalogue.agents[request.agent]
+    agent_gate(state, spec, replace(walk.facts, graph=witness), request.lookups)
+    why = Why("allowed", None, {"agent": request.agent}, None, walk.cause.revision)
+    if isinstance(event, ev.RunEnded):
+        why.verdict, why.reason, why.detail = "denied", event.reason, event.message or ""
+    return witness.add_to(_needs(why, state.user, spec))
+
+
+def _needs(why: Why, user: Principal | None, spec: Any) -> Why:
+    """`spec` is a tool's, an agent's or an approval's."""
+    why.user = user and user.id
+    if spec:
+        why.permission = spec.permission
+        why.held = not spec.permission or bool(user and user.has(spec.permission))
+        why.requires = [f"{need.relation} of {need.object}" for need in spec.requires]
+    return why
+
+
+def _link(agent: AgentState, call: CallState, facts: Facts) -> Link:
+    grant = agent.grant
+    if call.tool == DELEGATE:
+        return Link(grant.id, agent.name, grant.depth > 0, [f"further hops: {grant.depth}"])
+    limits = [f"{name} {constraint}" for name, constraint in grant.tools.get(call.tool, {}).items()]
+    if grant.max_calls is not None:
+        limits.append(f"{agent.calls_spent} of {grant.max_calls} calls made")
+    for name in sorted(grant.totals.keys() & facts.catalogue.kinds[call.tool].keys()):
+        limits.append(f"{name}: {agent.totals_spent.get(name, 0)} of {grant.totals[name]:f} spent")
+    return Link(grant.id, agent.name, call.tool in grant.tools, limits)

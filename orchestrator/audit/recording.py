@@ -1,0 +1,113 @@
+"""All that one run's decisions were derived from, and the one way to go through it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, Self
+
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.core.evolve import begin
+from counterfoil.orchestrator.core.facts import Facts
+from counterfoil.orchestrator.core.state import ROOT
+from counterfoil.orchestrator.errors import CounterfoilError
+from counterfoil.orchestrator.log.history import Histories, History
+from counterfoil.orchestrator.log.journal import Journal, fold, opening
+from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.relations import Graph
+from counterfoil.relations.changes import ModelSource
+from counterfoil.relations.snapshot import Snapshot
+
+
+class Graphs(Protocol):
+    def at(self, revision: int) -> Snapshot: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    run_id: str
+    events: list[ev.Event]
+    catalogues: Mapping[str, Catalogue] = field(default_factory=dict)
+    graphs: Graphs = field(default_factory=Graph)
+    earlier: History | CounterfoilError = field(default_factory=History)
+    """Where the session stood when this run started, or why that can't be read."""
+    configured: ModelSource | None = None
+    """The application's `relation_model` when the run was asked for. A tenant may have had its own."""
+
+    @classmethod
+    async def load(cls, log: Log, run_id: str, *, messages: bool = False, trusted: bool = False) -> Self:
+        """`messages` reads the whole session. Without it, `earlier` has only its hash and turn."""
+        events, _ = await log.streams.read(RUNS + run_id, trusted=trusted)
+        request = opening(run_id, events)
+        tenant = log.tenant(begin(request).tenant)
+        await tenant.refresh(trusted=trusted)
+        catalogues = {digest: await log.catalogue(digest) for digest in catalogues_of(events)}
+        earlier: History | CounterfoilError = History()
+        try:
+            if request.after and any(isinstance(event, ev.RunStarted) for event in events):
+                whole = Histories(log, trusted=trusted)
+                earlier = await (whole.through(request.after) if messages else _ending(log, request.after))
+        except CounterfoilError as error:
+            earlier = error
+        return cls(run_id, events, catalogues, tenant.graph, earlier, tenant.configured_at(request.revision))
+
+    @property
+    def request(self) -> ev.RunRequested:
+        return opening(self.run_id, self.events)
+
+
+def catalogues_of(events: list[ev.Event]) -> list[str]:
+    drivers = ev.RunRequested, ev.RunStarted, ev.RunResumed
+    return list(dict.fromkeys(event.catalogue for event in events if isinstance(event, drivers)))
+
+
+async def _ending(log: Log, run_id: str | None) -> History:
+    """A run that never started leaves the session as it found it."""
+    seen = set()
+    while run_id and run_id not in seen:
+        seen.add(run_id)
+        state = (await Journal.load(log, run_id, trusted=False)).state
+        if root := state.agents.get(ROOT):
+            return History((), root.history, root.turn)
+        run_id = state.request.after
+    return History()
+
+
+class Walk:
+    """Yields each event with `state` as it was just before it: for a decision, as it was decided.
+
+    If events are added to the recording, iterating again goes on from where it stopped.
+    """
+
+    def __init__(self, recording: Recording, alter: Callable[[Facts], Facts] | None = None) -> None:
+        self.recording, self._alter = recording, alter
+        self.state = begin(recording.request)
+        self.cause: ev.Input = recording.request
+        """The latest input that `state` holds."""
+        self.seq = self._folded = 0
+        self._previous = self.state.catalogue
+        self._facts: Facts | None = None
+
+    def __iter__(self) -> Iterator[ev.Event]:
+        events = self.recording.events
+        while self.seq < len(events):
+            self.seq += 1
+            yield events[self.seq - 1]
+            if self._folded < self.seq:
+                self.fold(events[self.seq - 1])
+
+    def fold(self, event: ev.Event) -> None:
+        """Take in the current event now, or another in its place."""
+        self._folded, previous = self.seq, self.state.catalogue
+        fold(self.state, event, self.seq)
+        if isinstance(event, ev.Input):
+            self.cause, self._previous, self._facts = event, previous, None
+
+    @property
+    def facts(self) -> Facts:
+        """Those of `cause`."""
+        if self._facts is None:
+            catalogues, graph = self.recording.catalogues, self.recording.graphs.at(self.cause.revision)
+            facts = Facts(catalogues[self.state.catalogue], graph, catalogues[self._previous])
+            self._facts = self._alter(facts) if self._alter else facts
+        return self._facts

@@ -1,0 +1,198 @@
+"""A run in words: a line for each event, and the tree of its agents. The terminal and the page share them."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from counterfoil.agents.specs import DELEGATE
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.audit.recording import Walk
+from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState, State
+from counterfoil.orchestrator.run import sent_arguments
+
+Tone = Literal["plain", "quiet", "routine", "model", "allowed", "denied", "waiting", "failed"]
+LONGEST = 240
+
+
+class Line(NamedTuple):
+    seq: int
+    at: float
+    grant: str | None
+    tone: Tone
+    title: str
+    text: str
+
+
+def timeline(walk: Walk) -> Iterator[Line]:
+    for event in walk:
+        walk.fold(event)
+        yield line(walk, event)
+
+
+def line(walk: Walk, event: ev.Event) -> Line:
+    """Of an event that the walk has taken in."""
+    state = walk.state
+    agent, call = subject(state, event)
+    tone, title, text = (call and _of_call(event, call)) or _of_agent(event) or _of_run(event, state)
+    text = text if len(text) <= LONGEST else text[: LONGEST - 1] + "…"
+    return Line(walk.seq, state.now, agent and agent.grant.id, tone, title, text)
+
+
+def subject(state: State, event: ev.Event) -> tuple[AgentState | None, CallState | None]:
+    """The agent and the call that an event is about."""
+    if call := state.calls.get(getattr(event, "call", None) or ""):
+        return call.agent, call
+    if isinstance(event, ev.GrantIssued):
+        return state.agents.get(event.grant.id), None
+    grant = event.claims.grant if isinstance(event, ev.TokenIssued) else getattr(event, "grant", None)
+    return state.agents.get(grant or ""), None
+
+
+def arguments_of(call: CallState) -> dict[str, Any]:
+    return sent_arguments(call) if call.arguments is None else dict(call.arguments)
+
+
+def spelled(call: CallState) -> str:
+    arguments = arguments_of(call)
+    if call.tool == DELEGATE and isinstance(arguments.get("agent"), str):
+        return f"{arguments['agent']}: {arguments.get('task', '')}"
+    return f"{call.tool}({', '.join(f'{name}={_json(value)}' for name, value in arguments.items())})"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _of_call(event: ev.Event, call: CallState) -> tuple[Tone, str, str] | None:
+    match event:
+        case ev.CallPrepared():
+            return "routine", "prepared", event.problem or spelled(call)
+        case ev.CallAllowed():
+            return "allowed", "allowed", spelled(call)
+        case ev.CallDenied():
+            return "denied", "denied", f"{spelled(call)[: LONGEST // 2]} · {event.reason}: {event.detail}"
+        case ev.GrantIssued():
+            return "allowed", "delegated", spelled(call)
+        case ev.CallReturned(code=None):
+            return "plain", "returned", f"{call.tool} → {_json(event.result)}"
+        case ev.CallReturned():
+            return "failed", "failed", f"{call.tool} → {event.code} {event.message} {event.detail}".strip()
+        case ev.CallTimedOut():
+            return "failed", "timed out", spelled(call)
+        case ev.CallInterrupted():
+            outcome = {
+                "retry": "it is tried again",
+                "unknown": "outcome unknown",
+                "harmless": "it only reads",
+            }
+            return "failed", "interrupted", f"{outcome[event.outcome]} · {spelled(call)}"
+        case ev.ApprovalRequested():
+            return "waiting", "needs approval", spelled(call)
+        case ev.ApprovalAnswered():
+            answer = "approves" if event.approved else "rejects"
+            return "plain", "answer", f"{event.by.id} {answer} {call.tool}{_because(event.reason)}"
+        case ev.ApprovalGranted():
+            return "allowed", "approved", spelled(call)
+        case ev.ApprovalRefused():
+            return "denied", "answer refused", f"{event.reason}: {event.detail}"
+    return None
+
+
+def _of_agent(event: ev.Event) -> tuple[Tone, str, str] | None:
+    match event:
+        case ev.GrantIssued():
+            return "plain", "granted", count(len(event.grant.tools), "tool")
+        case ev.TokenIssued():
+            return "routine", "token", f"for {event.claims.aud}, as {' → '.join(event.claims.agents)}"
+        case ev.ToolsOffered():
+            names = [*event.tools, *(f"agent {name}" for name in event.delegates)]
+            return "quiet", "offered", ", ".join(names) or "nothing"
+        case ev.ModelRequested():
+            return "quiet", "model asked", ""
+        case ev.ModelReplied(reply=reply):
+            calls = f"asks for {', '.join(call.name for call in reply.calls)}" if reply.calls else ""
+            stop = {"done": "", "length": "cut off", "refusal": "refused"}[reply.stop]
+            return "model", "model replied", " · ".join(filter(None, [stop, calls, reply.text]))
+        case ev.ModelFailed():
+            return "failed", "model failed", event.error
+        case ev.ModelPostponed():
+            return "waiting", "model retry", f"in {event.seconds:g} s"
+        case ev.AnswerRejected():
+            return "failed", "bad answer", event.message
+        case ev.AgentEnded(reason=None):
+            return "quiet", "finished", ""
+        case ev.AgentEnded():
+            return "failed", "stopped", f"{event.reason}: {event.message}"
+        case ev.GrantRevoked():
+            return "failed", "revoked", f"by {event.by or 'the host'}{_because(event.reason)}"
+    return None
+
+
+def _of_run(event: ev.Event, state: State) -> tuple[Tone, str, str]:
+    match event:
+        case ev.RunRequested():
+            return "plain", "requested", event.prompt
+        case ev.RunStarted():
+            return "routine", "started", f"at turn {event.turn} of its session" if event.turn else ""
+        case ev.RunResumed():
+            changed = event.catalogue != state.request.catalogue
+            return "plain", "resumed", "on changed code" if changed else ""
+        case ev.RunPaused():
+            return "waiting", "paused", "its caller went away" if event.abandoned else ""
+        case ev.RunWaiting():
+            return "waiting", "waiting", f"for {count(len(state.waiting), 'approval')}"
+        case ev.RunCancelled():
+            return "failed", "cancelled", f"by {event.by or 'the host'}{_because(event.reason)}"
+        case ev.SessionBlocked():
+            return "failed", "blocked", f"by run {event.by}"
+        case ev.DeadlinesShifted():
+            return "quiet", "time shifted", f"deadlines move by {event.seconds:g} s"
+        case ev.RunEnded(status="completed"):
+            return "plain", "completed", answer(state)
+        case ev.RunEnded():
+            tone: Tone = "denied" if event.reason == "forbidden" else "failed"
+            return tone, event.status, f"{event.reason}: {event.message}"
+    return "routine", event.type.replace(".", " "), ""
+
+
+def _because(reason: str) -> str:
+    return f": {reason}" if reason else ""
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def answer(state: State) -> str:
+    """The run's answer, or why it has none."""
+    if state.status == "completed" and (root := state.agents.get(ROOT)):
+        return root.output if isinstance(root.output, str) else _json(root.output)
+    return (state.ending and state.ending.message) or ""
+
+
+class Hop(NamedTuple):
+    grant: str
+    parent: str | None
+    agent: str
+    level: int
+    tools: int
+    gave_up: list[str]
+    outcome: str | None
+
+
+def hops(state: State) -> list[Hop]:
+    """Every agent, each followed by those it delegated to."""
+    children: dict[AgentState | None, list[AgentState]] = {}
+    for agent in state.agents.values():
+        children.setdefault(agent.parent, []).append(agent)
+    found, pending = [], [(root, 0) for root in children.get(None, [])]
+    while pending:
+        agent, level = pending.pop()
+        grant, parent = agent.grant, agent.parent and agent.parent.grant
+        outcome = agent.ending and (agent.ending.reason or "finished")
+        gave_up = grant.gave_up(parent) if parent else []
+        found.append(
+            Hop(grant.id, parent and parent.id, agent.name, level, len(grant.tools), gave_up, outcome)
+        )
+        pending += [(child, level + 1) for child in reversed(children.get(agent, []))]
+    return found
