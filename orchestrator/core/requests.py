@@ -77,7 +77,10 @@ def _definition(tool: ToolSpec, constraints: Mapping[str, Constraint]) -> ToolDe
             else schema
             for name, schema in parameters.get("properties", {}).items()
         }
-        parameters = {**parameters, "properties": properties}
+        # An argument whose default is out of bounds has lost it, and can no longer be left out.
+        needed = [name for name in constraints if name in properties and "default" not in properties[name]]
+        required = list(dict.fromkeys([*parameters.get("required", ()), *needed]))
+        parameters = {**parameters, "properties": properties, "required": required}
     return ToolDefinition(name=tool.name, description=tool.description, parameters=parameters)
 
 

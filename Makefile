@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PACKAGES := orchestrator agents credentials relations store
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+unexport PYTHONDONTWRITEBYTECODE  # or every process that a test starts compiles the source again
+
+.PHONY: demo test lint bench constraints
+
+demo: $(VENV)/installed
+	$(BIN)/counterfoil demo
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)
+
+# mypy can't follow an editable install, so it gets links that give the folders their installed names.
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typed/counterfoil
+	for p in $(PACKAGES); do ln -sfn ../../../$$p build/typed/counterfoil/$$p; done
+	MYPYPATH=build/typed $(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+# The peers pin versions of their own, so they get an environment of their own.
+bench: $(VENV)/installed $(VENV)-peers/installed
+	$(BIN)/python -m benchmarks.compare --peers-python $(VENV)-peers/bin/python $(ARGS)
+
+constraints: $(VENV)/installed-dev
+	$(INSTALL) uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+		pyproject.toml -o constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	touch $@ $(VENV)/installed
+
+$(VENV)-peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv $(VENV)-peers
+	$(VENV)-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@
