@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 from pydantic import BaseModel
@@ -27,6 +27,9 @@ from counterfoil.orchestrator.runtime.relations import AllRelations
 from counterfoil.orchestrator.runtime.setup import Setup
 from counterfoil.orchestrator.runtime.stream import Stream, stream
 from counterfoil.store import Store
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
 
 
 class Orchestrator:
@@ -50,6 +53,7 @@ class Orchestrator:
         issuer: str = "counterfoil",
         clock: Clock = time.time,
         models: Mapping[str, Model | str] | None = None,
+        tracer_provider: "TracerProvider | None" = None,
     ) -> None:
         self._setup = Setup(
             agents=agents,
@@ -64,6 +68,7 @@ class Orchestrator:
             issuer=issuer,
             clock=clock,
             models=models,
+            tracer_provider=tracer_provider,
         )
         self._opened: tuple[Owner, Intake, AsyncExitStack] | None = None
 

@@ -19,6 +19,7 @@ from counterfoil.orchestrator.core.state import CallState, Job, State
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.runtime.calling import Calling
 from counterfoil.orchestrator.runtime.services import Services, Signing
+from counterfoil.orchestrator.runtime.telemetry import spans_for
 from counterfoil.orchestrator.runtime.thinking import Thinking
 from counterfoil.orchestrator.runtime.updates import Listener, Update, updates
 from counterfoil.orchestrator.runtime.wallet import Wallet
@@ -47,6 +48,7 @@ class Driver:
         self._wallet = Wallet(signing.issuer, signing.catalogue)
         self._calling = Calling(services, signing)
         self._thinking: Thinking
+        self._spans = spans_for(services, journal, fence)
         self._inbox: list[Draft] = []
         self._tasks: dict[Job | None, asyncio.Task[None]] = {}
         self._dying: set[asyncio.Task[None]] = set()
@@ -82,7 +84,11 @@ class Driver:
                 if self._stop in (None, "drain"):
                     await self._step()
         finally:
-            await self._cancel_jobs()
+            try:
+                await self._cancel_jobs()
+            finally:
+                if self._spans:
+                    self._spans.close()
 
     def _finished(self) -> bool:
         state = self.journal.state
@@ -116,6 +122,8 @@ class Driver:
                 continue
             self._took_over = self._took_over or self.journal.state.fence == self.fence
             break
+        if self._spans:
+            self._spans.saved()
         self._publish()
         if self._took_over and not self._finished():
             self._act()
@@ -235,19 +243,22 @@ class Driver:
             self._tell(Update(kind, agent.name, job.subject, text))
 
         self._streamed.discard(job.subject)
-        return await self._thinking.think(state, agent, emit if self.listeners else None)
+        return await self._thinking.think(state, agent, emit if self.listeners else None, self._spans)
 
     async def _wait(self, job: Job, state: State) -> ev.Input:
         await anyio.sleep(job.seconds * random.uniform(1, 1.25))  # so that runs don't all come back at once
         return ev.TimePassed(grant=job.subject)
 
     async def _call(self, job: Job, state: State, call: CallState) -> ev.Input:
+        if self._spans:
+            self._spans.enter(call.agent)
         async with self._calling.slot(call):
             prepared = await self._calling.prepare(state, call)
             allowed = self._checked[job] = asyncio.get_running_loop().create_future()
             self._post(prepared, job)
             call = await allowed  # if it isn't, this task is cancelled here
-            return await self._calling.execute(self.journal.state, call, partial(self._mint, call))
+            running = self._calling.execute(self.journal.state, call, partial(self._mint, call))
+            return await (self._spans.execute_tool(call, running) if self._spans else running)
 
     def _mint(self, call: CallState, audience: str) -> str:
         return self._wallet.for_call(self.journal.state, call, audience, self.journal.now())

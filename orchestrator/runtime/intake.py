@@ -22,6 +22,7 @@ from counterfoil.orchestrator.log.codec import nests_deeper, storable
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.runtime.ownership import Drive, Owner
+from counterfoil.orchestrator.runtime.telemetry import spans_for
 from counterfoil.orchestrator.runtime.updates import Listener
 
 _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
@@ -167,6 +168,8 @@ class Intake:
                     chosen_id = True
                     continue
                 if ending := journal.state.ending:
+                    if spans := spans_for(self._services, journal):
+                        spans.close()
                     raise Forbidden(ending.message)
                 if lock is None:
                     return None

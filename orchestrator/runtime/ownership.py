@@ -22,6 +22,7 @@ from counterfoil.orchestrator.runtime.driver import Driver, Stop
 from counterfoil.orchestrator.runtime.host import logger
 from counterfoil.orchestrator.runtime.services import Services, Signing
 from counterfoil.orchestrator.runtime.sessions import Sessions
+from counterfoil.orchestrator.runtime.telemetry import fresh_context
 from counterfoil.orchestrator.runtime.updates import Listener, updates
 
 POLL_SECONDS = 0.1
@@ -47,7 +48,7 @@ class Owner:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Work that outlives its caller, and sees none of the caller's context variables."""
-        task = asyncio.create_task(work, context=Context())
+        task = asyncio.create_task(work, context=fresh_context())
         self._tasks.add(task)
         task.add_done_callback(self._forget)
         return task
@@ -66,6 +67,9 @@ class Owner:
         self, signing: Signing, journal: Journal, lock: db.Lock | None, fence: ev.Fence | None = None
     ) -> Drive:
         """Start a driver, which releases the lock when it stops."""
+        if lock and (drive := self.drives.get(journal.state.id)):
+            self.spawn(lock.release())  # the driver here lost its lock with a connection, and still works
+            return drive
         driver = Driver(self.services, signing, journal, fence or (journal.state.fence[0] + 1, 0))
         if self._closing:
             driver.stop(self._closing)
@@ -88,7 +92,7 @@ class Owner:
                 if lock:
                     await lock.release()
             finally:
-                if self.drives[run_id].driver is driver:
+                if (drive := self.drives.get(run_id)) and drive.driver is driver:
                     del self.drives[run_id]
 
     async def notify(self, run_id: str) -> None:

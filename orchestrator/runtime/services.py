@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, field
+from typing import Any
 
 import anyio
 
@@ -34,6 +35,7 @@ class Services:
     catalogue: Catalogue
     host: Host
     issuer_name: str
+    tracer_provider: Any = None
     threads: anyio.Semaphore = field(init=False)
     _signing: Signing | None = None
     _lock: anyio.Lock = field(default_factory=anyio.Lock)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from counterfoil.agents import Agent, DefinitionError, Model, Related
 from counterfoil.agents.toolkit import Toolkit, open_toolkit
@@ -36,6 +37,7 @@ class Setup:
     issuer: str
     clock: Clock
     models: Mapping[str, Model | str] | None
+    tracer_provider: Any
 
     async def code(self, stack: AsyncExitStack) -> tuple[Toolkit, Catalogue, ModelSource | None]:
         """Check every declaration. This touches neither the store nor a model."""
@@ -60,4 +62,4 @@ class Setup:
         keys = self.keys if self.keys is None or isinstance(self.keys, Keys) else Path(self.keys)
         log = Log(store, keys, self.clock, create_keys=True)
         host = Host(self.permission_source, self.deps, self.limits)
-        return Services(log, Tenants(log, model), toolkit, catalogue, host, self.issuer)
+        return Services(log, Tenants(log, model), toolkit, catalogue, host, self.issuer, self.tracer_provider)

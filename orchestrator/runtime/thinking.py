@@ -4,13 +4,14 @@ import asyncio
 import math
 from collections.abc import Sequence
 
-from counterfoil.agents.messages import Emit, Message, ModelError, ModelReply, ToolDefinition
+from counterfoil.agents.messages import Emit, Message, ModelError, ModelReply, ModelRequest, ToolDefinition
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.requests import definitions, model_request
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.log.codec import storable
 from counterfoil.orchestrator.runtime.host import is_ours, report
 from counterfoil.orchestrator.runtime.services import Services, Signing
+from counterfoil.orchestrator.runtime.telemetry import Spans
 
 
 class Thinking:
@@ -24,10 +25,16 @@ class Thinking:
         self._definitions: dict[str, tuple[ev.ToolsOffered | None, tuple[ToolDefinition, ...]]] = {}
 
     async def think(
-        self, state: State, agent: AgentState, emit: Emit | None
+        self, state: State, agent: AgentState, emit: Emit | None, spans: Spans | None
+    ) -> ev.ModelReplied | ev.ModelFailed:
+        request = model_request(state, agent, self._catalogue, self._earlier, self._tools(agent))
+        asking = self._ask(state, agent, request, emit)
+        return await (spans.chat(agent, request, asking) if spans else asking)
+
+    async def _ask(
+        self, state: State, agent: AgentState, request: ModelRequest, emit: Emit | None
     ) -> ev.ModelReplied | ev.ModelFailed:
         grant, seconds = agent.grant.id, self._catalogue.limits.model_seconds
-        request = model_request(state, agent, self._catalogue, self._earlier, self._tools(agent))
         try:
             async with asyncio.timeout(seconds) as limit:
                 reply = await self._toolkit.model(agent.name).reply(request, emit)
