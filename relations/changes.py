@@ -115,7 +115,7 @@ def module_names(path: Path) -> list[str]:
         )
     for index, name in enumerate(names):
         # Read as a Windows path, which knows both separators and drive letters.
-        spelling = PureWindowsPath(unquote(str(name)))
+        spelling = PureWindowsPath(unquote(name) if isinstance(name, str) else "")
         if spelling.suffix != ".fga" or spelling.anchor or ".." in spelling.parts:
             cause = f"{quoted(name)} must be a .fga file in this folder or below it"
             raise InvalidFile(f"{path}, line {line_of(manifest, 'contents', index)}: {cause}")

@@ -37,6 +37,7 @@ class _Compiler:
     def __init__(self) -> None:
         self.model = Model()
         self.problems: list[Problem] = []
+        self.types: dict[str, tuple[str, int]] = {}  # the file and line of each
         self.conditions: dict[str, tuple[str, int]] = {}
 
     def refuse(self, file: str, line: int, causes: Iterable[str]) -> None:
@@ -76,14 +77,18 @@ class _Compiler:
         for name in self.conditions.keys() - used:
             self.refuse(*self.conditions[name], [f"condition {name} is not used: remove it"])
         if not self.problems:
+            for relation in relations:
+                relation.inline()
             for relation, cause in _impossible(relations):
                 self.refuse(relation.file, relation.line, [cause])
 
     def add_type(self, file: str, block: TypeBlock) -> Iterator[str]:
         yield from _name_faults("type", block.name)
         if block.name in self.model.types:
-            yield f"type {block.name} is defined twice"
+            self.refuse(*self.types[block.name], [f"type {block.name} is defined here and again later"])
+            yield f"type {block.name} is defined twice: join the two, or in a module use `extend type`"
         else:
+            self.types[block.name] = (file, block.line)
             self.model.types[block.name] = {}
             self.add_relations(file, block)
 

@@ -98,7 +98,8 @@ def _compile(parameters: Mapping[str, tuple[str, ...]], expression: str) -> Any:
             variables = {name: declared(type, address) for name, type in parameters.items()}
             program = cel.NewEnv(variables=variables, functions=functions).compile(expression)
     except RuntimeError as error:
-        raise ValueError(quoted(str(error).partition("\n")[0].rpartition("<input>:")[2])) from None
+        cause = re.sub(r"^.*?<input>:\S* | \(in container ''\)", "", str(error).partition("\n")[0])
+        raise ValueError(f"CEL refuses its expression: {quoted(cause)}") from None
     if program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
         raise ValueError(f"the expression must give a bool, not {program.return_type().name().lower()}")
     return program

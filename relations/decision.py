@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from counterfoil.relations.changes import Loan
-from counterfoil.relations.evaluation import MAX_DEPTH, Evaluation, Node, Open, Value
+from counterfoil.relations.evaluation import CYCLE, MAX_DEPTH, Evaluation, Node, Open, Value
 from counterfoil.relations.loans import Inquiry
 from counterfoil.relations.rules import Combined, Computed, Direct, Inherited, Relation, Rule
 from counterfoil.relations.tuples import RelationTuple, Terms
@@ -124,11 +124,16 @@ class _Review(Evaluation):
         self.values = done.values
         self.shown: set[Node] = set()
 
+    def visit(self, node: Node, hops: int) -> Value:
+        if node not in self.values and node[0].terminal:  # it was inlined
+            return self.rule(node[0].rule, *node)
+        return self.values.get(node, CYCLE)
+
     def node(self, node: Node, level: int, trail: tuple[RelationTuple, ...]) -> Iterator[Failure]:
         relation, object = node
         if node in self.shown:
             yield Failure(level, f"not {relation.name} on {object}: see above")
-        elif node not in self.values or len(trail) >= MAX_DEPTH:
+        elif not (node in self.values or relation.terminal) or len(trail) >= MAX_DEPTH:
             yield Failure(level, f"{relation.name} on {object} was not followed")
         else:
             self.shown.add(node)
@@ -171,7 +176,7 @@ class _Review(Evaluation):
         if isinstance(rule, Direct):
             for name, kind in self.names:
                 if conditions := relation.assignable.get(kind):
-                    terms = self.reader.find(name, relation.name, object)
+                    terms = self.reader.find(name, kind, relation.name, object)
                     if terms is None:
                         yield Failure(level, f"no tuple {name} {relation.name} {object}")
                     else:

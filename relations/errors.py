@@ -1,7 +1,12 @@
 """Every way in which the graph refuses."""
 
+import reprlib
 from collections.abc import Iterable
 from typing import NamedTuple
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 120
+_BRIEF.maxlevel = 2
 
 
 class RelationError(Exception):
@@ -62,8 +67,7 @@ class TooManySteps(RelationError):
 
 def quoted(value: object) -> str:
     """Someone else's value, made short and harmless enough for a message."""
-    text = repr(value)
-    return text if len(text) <= 120 else text[:119] + "…"
+    return _BRIEF.repr(value)
 
 
 def choices(names: Iterable[str]) -> str:

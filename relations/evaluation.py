@@ -6,6 +6,7 @@ of an open side; otherwise the whole stays open, and is never an allow. So nothi
 the right of a `but not` can let anyone in.
 """
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping
 from datetime import datetime
@@ -21,8 +22,17 @@ from counterfoil.relations.errors import (
 )
 from counterfoil.relations.model import Model
 from counterfoil.relations.reader import Reader
-from counterfoil.relations.rules import Combined, Computed, Direct, Inherited, Relation, Rule
-from counterfoil.relations.tuples import Terms, kind_of
+from counterfoil.relations.rules import (
+    Alternatives,
+    Combined,
+    Computed,
+    Direct,
+    Inherited,
+    Relation,
+    Rule,
+    alternatives,
+)
+from counterfoil.relations.tuples import PLAIN, Terms, kind_of
 
 MAX_DEPTH = 25  # tuples in a chain, as in OpenFGA; a computed relation adds none
 MAX_STEPS = 100_000
@@ -88,10 +98,10 @@ class Question:
         return self._conditions[terms]
 
 
-class Evaluation:
+class Evaluation(ABC):
     """The meaning of each rule, for one subject. Subclasses differ in how they get another node's value."""
 
-    __slots__ = ("names", "passed_through", "question", "reader", "root", "subject", "values")
+    __slots__ = ("names", "question", "reader", "root", "sought", "subject", "values")
 
     def __init__(self, question: Question, reader: Reader, subject: str, root: Node) -> None:
         self.question = question
@@ -99,7 +109,7 @@ class Evaluation:
         self.subject = subject
         self.root = root
         self.values: dict[Node, Value] = {}
-        self.passed_through: list[Node] = []  # the relations that were read after a `from`
+        self.sought: list[Node] = []  # where it looked for tuples, which is where a loan could matter
         kind = kind_of(subject)
         self.names = [(subject, kind)]  # the names that a tuple may know this subject by, and their kinds
         if "#" in kind:  # a userset is part of itself, and of no wildcard
@@ -111,23 +121,60 @@ class Evaluation:
     def value(self) -> Value:
         return self.values[self.root]
 
+    @abstractmethod
     def visit(self, node: Node, hops: int) -> Value:
-        """Recall only, which is how a finished evaluation is explained."""
-        return self.values.get(node, CYCLE)
+        """The value of a node that lies `hops` tuples further on."""
 
     def rule(self, rule: Rule, relation: Relation, object: str) -> Value:
-        if isinstance(rule, Computed):
-            return self.visit((relation.siblings[rule.relation], object), 0)
-        if not isinstance(rule, Combined):
-            return self._tuples(rule, relation, object)
+        return self._some(alternatives(rule, relation), object)
+
+    def _some(self, parts: Alternatives, object: str) -> Value:
+        """`or`, and the leaves. Checks spend their time here, hence one flat loop.
+
+        A tuple that this model wouldn't admit, left from an earlier one, is passed over.
+        """
         doubts: list[Open] = []
-        if rule.operator == "or":
-            for part in rule.parts:
-                if value := self.rule(part, relation, object):
-                    return value
-                if isinstance(value, Open):
+        reader = self.reader
+        value: Value
+        for part, relation in parts:
+            if type(part) is Direct:
+                if reader.lending:
+                    self.sought.append((relation, object))
+                for name, kind in self.names:
+                    if kind in relation.assignable:
+                        terms = reader.find(name, kind, relation.name, object)
+                        if terms and terms.condition in relation.assignable[kind]:
+                            if held := self.question.holds(terms):
+                                return name, relation.name, object, terms, True
+                            if isinstance(held, Open):
+                                doubts.append(held)
+            elif type(part) is Inherited:
+                if reader.lending:
+                    self.sought.append((relation.siblings[part.through], object))
+            else:
+                if type(part) is Computed:
+                    value = self.visit((relation.siblings[part.relation], object), 0)
+                else:
+                    assert type(part) is Combined
+                    value = self._every(part, relation, object)
+                if type(value) is Open:
                     doubts.append(value)
-            return _any_of(doubts) if doubts else False
+                elif value:
+                    return value
+                continue
+            for through, kind, conditions, target in part.links:
+                for name, terms in reader.subjects(kind, through, object):
+                    held = terms.condition in conditions and (terms is PLAIN or self.question.holds(terms))
+                    if held is False or (value := self.visit((target, name.partition("#")[0]), 1)) is False:
+                        continue
+                    if value and held:
+                        return name, through, object, terms, value
+                    doubts.append(_all_of([side for side in (held, value) if isinstance(side, Open)]))
+        return _any_of(doubts) if doubts else False
+
+    def _every(self, rule: Combined, relation: Relation, object: str) -> Value:
+        """`and`, and `but not`, which is `and` with its right side negated."""
+        doubts: list[Open] = []
         proofs: list[Value] = []
         for part in rule.parts:
             value = self.rule(part, relation, object)
@@ -141,32 +188,6 @@ class Evaluation:
                 doubts.append(value)
             proofs.append(value)
         return _all_of(doubts) if doubts else proofs
-
-    def _tuples(self, rule: Direct | Inherited, relation: Relation, object: str) -> Value:
-        doubts: list[Open] = []
-        # A tuple that this model wouldn't admit, left from an earlier one, is passed over.
-        if isinstance(rule, Direct):
-            for name, kind in self.names:
-                conditions = relation.assignable.get(kind)
-                terms = self.reader.find(name, relation.name, object) if conditions else None
-                if conditions and terms and terms.condition in conditions:
-                    if held := self.question.holds(terms):
-                        return name, relation.name, object, terms, True
-                    if isinstance(held, Open):
-                        doubts.append(held)
-        else:
-            self.passed_through.append((relation.siblings[rule.through], object))
-        for through, kind, conditions, target in rule.links:
-            for name, terms in self.reader.subjects(kind, through, object):
-                if terms.condition not in conditions or (held := self.question.holds(terms)) is False:
-                    continue
-                value = self.visit((target, name.partition("#")[0]), 1)
-                if value is False:
-                    continue
-                if value and held:
-                    return name, through, object, terms, value
-                doubts.append(_all_of([side for side in (held, value) if isinstance(side, Open)]))
-        return _any_of(doubts) if doubts else False
 
     def error(self) -> RelationError | None:
         """The error that keeps the answer open, if it is more than a cycle."""
@@ -192,15 +213,22 @@ class _Descent(Evaluation):
     level: int
 
     def visit(self, node: Node, hops: int) -> Value:
-        self.question.step()
-        value = self.values.get(node)
-        if value is None:
-            if self.level >= MAX_DEPTH:
-                return CYCLE
-            self.values[node] = CYCLE
-            self.level += 1
-            value = self.values[node] = self.rule(node[0].rule, *node)
-            self.level -= 1
+        question, values = self.question, self.values
+        if question.steps_left > 0:  # the usual case of step(), without the call
+            question.steps_left -= 1
+        else:
+            question.step()
+        value = values.get(node)
+        if value is not None:
+            return value
+        level = self.level
+        if level >= MAX_DEPTH:
+            return CYCLE
+        relation, object = node
+        values[node] = CYCLE
+        self.level = level + 1
+        value = values[node] = self._some(relation.inlined, object)
+        self.level = level
         return value
 
 
@@ -251,10 +279,11 @@ class _Fixpoint(Evaluation):
 
 
 def evaluate(question: Question, reader: Reader, subject: str, root: Node) -> Evaluation:
-    descent = _Descent(question, reader, subject, root)
-    descent.level = 0
-    if not isinstance(descent.visit(root, 0), Open):
-        return descent
+    if "#" not in subject:  # a userset can match a relation itself, which inlining would hide
+        descent = _Descent(question, reader, subject, root)
+        descent.level = 0
+        if not isinstance(descent.visit(root, 0), Open):
+            return descent
     fixpoint = _Fixpoint(question, reader, subject, root)
     fixpoint.solve()
     return fixpoint

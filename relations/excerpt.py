@@ -90,7 +90,7 @@ class _Playback:
         self._reads = reads
         self.lending = reads.lending
 
-    def find(self, subject: str, relation: str, object: str) -> Terms | None:
+    def find(self, subject: str, kind: str, relation: str, object: str) -> Terms | None:
         terms = _recall(self._reads.tuples, "the tuple", subject, relation, object)
         return Terms(*terms) if terms else None
 
@@ -126,8 +126,10 @@ class _Recording:
     finished: set[str] = field(default_factory=set)
     loans_read: dict[str, Sequence[Loan]] = field(default_factory=dict)
 
-    def find(self, subject: str, relation: str, object: str) -> Terms | None:
-        terms = self.tuples_read[f"{subject} {relation} {object}"] = self.base.find(subject, relation, object)
+    def find(self, subject: str, kind: str, relation: str, object: str) -> Terms | None:
+        terms = self.tuples_read[f"{subject} {relation} {object}"] = self.base.find(
+            subject, kind, relation, object
+        )
         return terms
 
     def subjects(self, kind: str, relation: str, object: str) -> Sequence[Found]:

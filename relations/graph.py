@@ -17,7 +17,7 @@ from counterfoil.relations.changes import (
 )
 from counterfoil.relations.decision import Decision
 from counterfoil.relations.errors import InvalidRequest, InvalidTuple, LoanRefused, quoted
-from counterfoil.relations.history import History, Revision, value_at
+from counterfoil.relations.history import History, Revision, Timeline, value_at
 from counterfoil.relations.listing import Listing
 from counterfoil.relations.loans import Inquiry, cascade
 from counterfoil.relations.model import Model
@@ -37,7 +37,7 @@ class Graph:
 
     def __init__(self, model: ModelLike | None = None) -> None:
         self._history = History()
-        self._models: list[tuple[int, ModelSource | None]] = [(0, None)]
+        self._models: Timeline[ModelSource] = [(0, None)]
         self._times = [datetime.min.replace(tzinfo=UTC)]  # by revision
         self._head = Snapshot(0, None, Revision(self._history, 0))
         if model is not None:
@@ -191,7 +191,7 @@ class Graph:
         try:
             subject, name, object = triple = split(item)[0]
             # A misspelt delete that passed in silence would leave the access in place.
-            if not self._history.timeline(*triple):
+            if not self._history.ever_held(*triple):
                 relation = model.relation_on(object, name)
                 if kind_of(subject) not in relation.assignable:
                     raise InvalidTuple(f"no such tuple can exist: {name} is defined as `{relation.rule}`")

@@ -15,28 +15,18 @@ if TYPE_CHECKING:
     import networkx as nx
 
 T = TypeVar("T")
-# (revision, value from then on), ascending. A change's new plain tuples all share one, which is what
-# keeps a tuple small; so a timeline is a tuple while it may be shared, and a list once it has grown.
-Timeline: TypeAlias = Sequence[tuple[int, T | None]]
+Timeline: TypeAlias = list[tuple[int, T | None]]  # (revision, value from then on), ascending
+# Most tuples are plain and written once, and for those that revision is all that is kept. It costs no
+# memory, and a dict of integers is one that the garbage collector never has to walk.
+_Life: TypeAlias = int | Timeline[Terms]
 
 _REVISION = itemgetter(0)
 _NOTHING: dict[Any, Any] = {}
 
 
 def value_at(timeline: Timeline[T], revision: int) -> T | None:
-    since, value = timeline[-1]
-    if since <= revision:
-        return value
     index = bisect_right(timeline, revision, key=_REVISION)
     return timeline[index - 1][1] if index else None
-
-
-def _extended(timeline: Timeline[T], revision: int, value: T | None) -> Timeline[T]:
-    if timeline and timeline[-1][1] == value:
-        return timeline
-    grown = timeline if isinstance(timeline, list) else list(timeline)
-    grown.append((revision, value))
-    return grown
 
 
 class History:
@@ -44,10 +34,10 @@ class History:
 
     def __init__(self) -> None:
         # (kind, relation) → object → subject
-        self.forward: dict[tuple[str, str], dict[str, dict[str, Timeline[Terms]]]] = {}
+        self.forward: dict[tuple[str, str], dict[str, dict[str, _Life]]] = {}
         # (relation, type) → subject → objects
         self.reverse: dict[tuple[str, str], dict[str, list[str]]] = {}
-        self.loan_count: list[tuple[int, int]] = [(0, 0)]
+        self.loan_count: Timeline[int] = []
 
     @cached_property
     def loans(self) -> "nx.DiGraph[Triple]":
@@ -56,70 +46,89 @@ class History:
 
         return nx.DiGraph()
 
-    def timeline(self, subject: str, relation: str, object: str) -> Timeline[Terms] | None:
-        subjects = self.forward.get((kind_of(subject), relation), _NOTHING).get(object)
-        return subjects.get(subject) if subjects else None
+    def ever_held(self, subject: str, relation: str, object: str) -> bool:
+        return subject in self.forward.get((kind_of(subject), relation), _NOTHING).get(object, ())
 
     def record(self, change: Change, revision: int) -> None:
         for triple in change.delete:
-            if self.timeline(*triple):
-                self._set(*triple, ((revision, None),))
-        plain = ((revision, PLAIN),)
+            if self.ever_held(*triple):
+                self._set(*triple, revision, None)
         for row in change.write:
-            if len(row) == 3:
-                self._set(*row, plain)
-            else:
-                self._set(*row[:3], ((revision, Terms(row[3], params_text(row[4]))),))
+            terms = PLAIN if len(row) == 3 else Terms(row[3], params_text(row[4]))
+            self._set(row[0], row[1], row[2], revision, terms)
         for key in change.withdraw:
             self._set_loan(*key, revision, None)
         for loan in change.lend:
-            self._set(loan.borrower, lent(loan.relation), loan.object, plain)
+            self._set(loan.borrower, lent(loan.relation), loan.object, revision, PLAIN)
             self._set_loan(loan.lender, loan.borrower, loan.relation, loan.object, revision, loan)
 
-    def _set(self, subject: str, relation: str, object: str, latest: Timeline[Terms]) -> None:
+    def _set(self, subject: str, relation: str, object: str, revision: int, terms: Terms | None) -> None:
         subject, object = intern(subject), intern(object)
         subjects = self.forward.setdefault((kind_of(subject), relation), {}).setdefault(object, {})
-        if earlier := subjects.get(subject):
-            subjects[subject] = _extended(earlier, *latest[0])
-        else:
-            subjects[subject] = latest
+        life = subjects.get(subject)
+        if life is None:
+            subjects[subject] = revision if terms is PLAIN else [(revision, terms)]
             by_subject = self.reverse.setdefault((relation, object.partition(":")[0]), {})
             by_subject.setdefault(subject, []).append(object)
+        elif isinstance(life, int):
+            if terms is not PLAIN:
+                subjects[subject] = [(life, PLAIN), (revision, terms)]
+        elif life[-1][1] != terms:
+            life.append((revision, terms))
 
     def _set_loan(
         self, lender: str, borrower: str, relation: str, object: str, revision: int, loan: Loan | None
     ) -> None:
         edge = (lender, relation, object), (borrower, relation, object)
-        earlier = self.loans.edges[edge]["timeline"] if self.loans.has_edge(*edge) else ()
-        gained = (loan is not None) - bool(earlier and earlier[-1][1])
-        self.loans.add_edge(*edge, timeline=_extended(earlier, revision, loan))
-        self.loan_count.append((revision, self.loan_count[-1][1] + gained))
+        if not self.loans.has_edge(*edge):
+            self.loans.add_edge(*edge, timeline=[])
+        timeline = self.loans.edges[edge]["timeline"]
+        gained = (loan is not None) - (value_at(timeline, revision) is not None)
+        timeline.append((revision, loan))
+        self.loan_count.append((revision, (value_at(self.loan_count, revision) or 0) + gained))
 
 
 class Revision:
     """Reads a history as it stood at one revision."""
 
-    __slots__ = ("_history", "_revision", "lending")
+    __slots__ = ("_forward", "_history", "_revision", "lending")
 
     def __init__(self, history: History, revision: int) -> None:
         self._history = history
+        self._forward = history.forward
         self._revision = revision
         self.lending = bool(value_at(history.loan_count, revision))
 
-    def find(self, subject: str, relation: str, object: str) -> Terms | None:
-        timeline = self._history.timeline(subject, relation, object)
-        return value_at(timeline, self._revision) if timeline else None
+    # A check spends half its time in these two, so they call as little as they can.
+
+    def find(self, subject: str, kind: str, relation: str, object: str) -> Terms | None:
+        lives = self._forward.get((kind, relation), _NOTHING).get(object, _NOTHING)
+        if subject not in lives:
+            return None
+        life = lives[subject]
+        if isinstance(life, int):
+            return PLAIN if life <= self._revision else None
+        return value_at(life, self._revision)
 
     def subjects(self, kind: str, relation: str, object: str) -> Sequence[Found]:
-        subjects = self._history.forward.get((kind, relation), _NOTHING).get(object)
-        if not subjects:
+        lives = self._forward.get((kind, relation), _NOTHING).get(object)
+        if lives is None:
             return ()
-        revision = self._revision
-        return [(name, terms) for name in sorted(subjects) if (terms := value_at(subjects[name], revision))]
+        found = []
+        # Either way a copy, as another thread may be writing.
+        for subject in sorted(lives) if len(lives) > 1 else (*lives,):
+            life = lives[subject]
+            if isinstance(life, int):
+                if life <= self._revision:
+                    found.append((subject, PLAIN))
+            elif terms := value_at(life, self._revision):
+                found.append((subject, terms))
+        return found
 
     def objects(self, subject: str, relation: str, type: str) -> Iterator[Found]:
+        kind = kind_of(subject)
         for object in self._history.reverse.get((relation, type), _NOTHING).get(subject, ()):
-            if terms := self.find(subject, relation, object):
+            if terms := self.find(subject, kind, relation, object):
                 yield object, terms
 
     def loans(self, borrower: str, relation: str, object: str) -> Sequence[Loan]:

@@ -13,6 +13,7 @@ from counterfoil.relations.rules import Combined, Computed, Direct, Inherited, R
 MAX_NESTING = 12
 
 _STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|//[^\n]*)|#[^\n]*""")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _OPERATOR = re.compile(r"(or|and|but\s+not)\b")
 _WORDS = {
     "_NL": "the end of the line",
@@ -56,6 +57,9 @@ class Document:
 
 def parse(text: str, file: str = "") -> Document:
     text += "\n"
+    if broken := _SURROGATE.search(text):  # a model that can't be encoded could not be stored
+        line = text.count("\n", 0, broken.start()) + 1
+        raise InvalidModel([Problem(file, line, f"{quoted(broken[0])} is not a character")])
     try:
         document: Any = _parser().parse(text)
     except (UnexpectedCharacters, UnexpectedToken) as error:

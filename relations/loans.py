@@ -61,7 +61,7 @@ class Inquiry:
 
     def _borrows(self, subject: str) -> bool:
         # A tuple that the failed evaluation never looked for can't change its result.
-        for node in dict.fromkeys([*self.evaluation.values, *self.evaluation.passed_through]):
+        for node in dict.fromkeys(self.evaluation.sought):
             if self._loans(subject, node):
                 evaluation = evaluate(self.question, self._with(subject, node), subject, self.root)
                 if not self._passes(evaluation):

@@ -25,8 +25,8 @@ class Reader(Protocol):
     def lending(self) -> bool:
         """Is there any loan that has not been withdrawn?"""
 
-    def find(self, subject: str, relation: str, object: str) -> Terms | None:
-        """One tuple."""
+    def find(self, subject: str, kind: str, relation: str, object: str) -> Terms | None:
+        """One tuple. `kind` is the subject's, which the caller has at hand."""
 
     def subjects(self, kind: str, relation: str, object: str) -> Sequence[Found]:
         """The subjects of one kind on an object, sorted."""
@@ -56,10 +56,10 @@ class Overlay:
                 objects.setdefault((subject, relation, object.partition(":")[0]), []).append((object, terms))
         return subjects, objects
 
-    def find(self, subject: str, relation: str, object: str) -> Terms | None:
+    def find(self, subject: str, kind: str, relation: str, object: str) -> Terms | None:
         if (subject, relation, object) in self._changed:
             return self._changed[subject, relation, object]
-        return self._base.find(subject, relation, object)
+        return self._base.find(subject, kind, relation, object)
 
     def subjects(self, kind: str, relation: str, object: str) -> Sequence[Found]:
         stored = self._base.subjects(kind, relation, object)

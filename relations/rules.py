@@ -62,6 +62,7 @@ class Combined:
 
 
 Rule: TypeAlias = Direct | Computed | Inherited | Combined
+Alternatives: TypeAlias = list[tuple[Rule, "Relation"]]  # what `or` joins, each with the relation it is from
 
 
 class Leaf(NamedTuple):
@@ -84,6 +85,18 @@ class Relation:
     # For each kind of subject that a tuple may have, its conditions; None stands for no condition.
     assignable: dict[str, set[str | None]] = field(default_factory=dict, repr=False)
     siblings: dict[str, Relation] = field(default_factory=dict, repr=False)
+    inlined: Alternatives = field(default_factory=list, repr=False)
+
+    @property
+    def terminal(self) -> bool:
+        """It is only a list of types, and leads to no other relation."""
+        return isinstance(self.rule, Direct) and not self.rule.links
+
+    def inline(self) -> None:
+        """Put terminal relations in place of their names, which halves the nodes that a check visits."""
+        for rule, owner in alternatives(self.rule, self):
+            named = self.siblings[rule.relation] if isinstance(rule, Computed) else None
+            self.inlined.append((named.rule, named) if named and named.terminal else (rule, owner))
 
     def targets(self, leaf: Leaf) -> list[Relation]:
         """The relations that one of this relation's leaves refers to."""
@@ -94,6 +107,12 @@ class Relation:
 
 def spelled(kind: str, condition: str | None) -> str:
     return f"{kind} with {condition}" if condition else kind
+
+
+def alternatives(rule: Rule, relation: Relation) -> Alternatives:
+    if isinstance(rule, Combined) and rule.operator == "or":
+        return [found for part in rule.parts for found in alternatives(part, relation)]
+    return [(rule, relation)]
 
 
 def leaves(rule: Rule, suffices: bool = True, leads: bool = True, excludes: bool = False) -> Iterator[Leaf]:

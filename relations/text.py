@@ -17,6 +17,8 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidFile(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+    if not text.strip():  # more likely an export that failed than nothing to load
+        raise InvalidFile(f"{path}: the file is empty")
     if "\0" in text:
         raise InvalidFile(f"{path}: it holds NUL bytes, as UTF-16 text does; save the file as UTF-8")
     return text
