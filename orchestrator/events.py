@@ -53,6 +53,8 @@ class RunRequested(Input):
     agent: str
     prompt: str
     user: Principal | None = None
+    sourced: bool = False
+    """The user's permissions are the host's answer, about those that mattered then and no others."""
     session: str | None = None
     after: str | None = None
     """The run before this one in its session."""

@@ -9,18 +9,16 @@ from functools import partial
 from typing import Any
 
 import anyio
-from pydantic import ValidationError
 
-from counterfoil.agents.arguments import explain
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import ToolError
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.agents.tools import Tool
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.delegation import asked_scope
 from counterfoil.orchestrator.core.gate import unpermitted, without_graph
 from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.log.codec import nests_deeper, storable
+from counterfoil.orchestrator.log.sent import freeze_delegation, parse
 from counterfoil.orchestrator.runtime.host import is_ours, report
 from counterfoil.orchestrator.runtime.services import Services, Signing
 
@@ -52,9 +50,9 @@ class Calling:
 
     def _freeze(self, state: State, call: CallState) -> ev.CallPrepared:
         try:
-            sent = self._parse(call.raw)
+            sent = parse(call.raw, self._limits.max_nesting)
             frozen = (
-                _freeze_delegation(sent)
+                freeze_delegation(sent)
                 if call.tool == DELEGATE
                 else self._toolkit.tools[call.tool].freeze(sent)
             )
@@ -65,20 +63,6 @@ class Calling:
             report(f"Reading the arguments of {call.tool} failed in run {state.id}.", error, self._redact)
             problem = "The arguments could not be read."
         return storable(ev.CallPrepared(call=call.id, problem=problem), self._redact)
-
-    def _parse(self, raw: str) -> dict[str, Any]:
-        too_deep = ToolError(f"The arguments may be nested at most {self._limits.max_nesting} deep.")
-        try:
-            sent = json.loads(raw) if raw.strip() else {}
-        except RecursionError:
-            raise too_deep from None
-        except ValueError as error:
-            raise ToolError(f"The arguments are not valid JSON ({error}). Send one JSON object.") from None
-        if not isinstance(sent, dict):
-            raise ToolError("Send the arguments as one JSON object, with each under its name.")
-        if nests_deeper(sent, self._limits.max_nesting):
-            raise too_deep
-        return sent
 
     async def _confirm(self, state: State, permission: str | None) -> dict[str, Any]:
         """The host's word on a permission that the user had when the run began."""
@@ -211,14 +195,3 @@ class CallTokens:
         for signature in self._signatures:
             text = text.replace(signature, "[redacted]")
         return text
-
-
-def _freeze_delegation(sent: dict[str, Any]) -> dict[str, Any]:
-    for name in ("agent", "task"):
-        if not isinstance(sent.get(name), str) or not sent[name].strip():
-            raise ToolError(f"Fix the arguments and call again. {name!r}: give it as text.")
-    try:
-        scope = asked_scope({name: value for name, value in sent.items() if value is not None})
-    except ValidationError as error:
-        raise ToolError(f"Fix the arguments and call again. {explain(error)}") from None
-    return {"agent": sent["agent"], "task": sent["task"], **scope.model_dump(mode="json")}

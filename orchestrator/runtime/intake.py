@@ -6,7 +6,7 @@ import re
 import secrets
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
@@ -21,7 +21,7 @@ from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden, Not
 from counterfoil.orchestrator.log.codec import nests_deeper, storable
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS
-from counterfoil.orchestrator.runtime.ownership import Drive, Owner
+from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
 from counterfoil.orchestrator.runtime.telemetry import spans_for
 from counterfoil.orchestrator.runtime.updates import Listener
 
@@ -48,12 +48,12 @@ def outside_tools(action: str) -> None:
         raise Forbidden(f"A tool may not {action}: that would escape its own run's grant. Use delegation.")
 
 
-class Intake:
-    def __init__(self, owner: Owner, entry: str) -> None:
+class Intake(Generic[D]):
+    def __init__(self, owner: Dispatcher[D], entry: str) -> None:
         self._owner, self._services, self._entry = owner, owner.services, entry
         self._doors: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
-    async def admit(self, wish: Wish, listener: Listener | None = None) -> tuple[str, Drive | None]:
+    async def admit(self, wish: Wish, listener: Listener | None = None) -> tuple[str, D | None]:
         """Record the request, and start its driver. There is none if the run id was known already."""
         outside_tools("start a run")
         request = self._checked(wish)
@@ -65,15 +65,19 @@ class Intake:
 
     async def _admit(
         self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool
-    ) -> tuple[str, Drive | None]:
+    ) -> tuple[str, D | None]:
         request = await self._completed(request)
         # Once the append has begun it may land, so it runs to its end even if the caller leaves.
         task = self._owner.spawn(self._record(request, listener, chosen_id=chosen_id))
         try:
             return request.run, await asyncio.shield(task)
         except asyncio.CancelledError:
-            task.add_done_callback(_abandon)
+            task.add_done_callback(self._abandon)
             raise
+
+    def _abandon(self, task: "asyncio.Task[D | None]") -> None:
+        if not task.cancelled() and not task.exception() and (drive := task.result()):
+            self._owner.abandon(drive)
 
     def _checked(self, wish: Wish) -> ev.RunRequested:
         catalogue, limits = self._services.catalogue, self._services.catalogue.limits
@@ -119,6 +123,7 @@ class Intake:
             agent=agent,
             prompt=prompt,
             user=wish.user,
+            sourced=bool(wish.user and self._services.host.source),
             session=wish.session,
             scope=wish.scope,
             context=json.loads(context),
@@ -151,7 +156,7 @@ class Intake:
 
     async def _record(
         self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool
-    ) -> Drive | None:
+    ) -> D | None:
         log, signing = self._services.log, await self._services.signing()
         lock = await self._owner.claim(request.run)  # first, so that nobody takes the run for an orphan
         try:
@@ -171,10 +176,8 @@ class Intake:
                     if spans := spans_for(self._services, journal):
                         spans.close()
                     raise Forbidden(ending.message)
-                if lock is None:
-                    return None
-                drive, lock = self._owner.launch(signing, journal, lock), None
-                drive.driver.listeners += [listener] if listener else []
+                if drive := await self._owner.start(signing, journal, lock, listener):
+                    lock = None
                 return drive
             return None
         finally:
@@ -192,8 +195,3 @@ class Intake:
 def _essence(request: ev.RunRequested) -> object:
     user = request.user and (request.user.id, request.user.tenant)
     return user, request.agent, request.prompt, request.session, request.scope, request.trial
-
-
-def _abandon(task: "asyncio.Task[Drive | None]") -> None:
-    if not task.cancelled() and not task.exception() and (drive := task.result()) and not drive.callers:
-        drive.driver.stop("abandon")
