@@ -1,33 +1,26 @@
-"""Who drives which run, and how others wait for it.
+"""Drivers in this process, and how others wait for them.
 
 A run has one driver. It holds a lock that dies with its process, and records a rising fence, so that
 one whose lock was lost finds out at its next append.
 """
 
 import asyncio
-from collections.abc import Coroutine
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
 
 import anyio
 
 from counterfoil import store as db
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.errors import Conflict
 from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.runtime.dispatch import POLL_SECONDS, Dispatcher
 from counterfoil.orchestrator.runtime.driver import Driver, Stop
 from counterfoil.orchestrator.runtime.host import logger
 from counterfoil.orchestrator.runtime.services import Services, Signing
 from counterfoil.orchestrator.runtime.sessions import Sessions
-from counterfoil.orchestrator.runtime.telemetry import fresh_context
 from counterfoil.orchestrator.runtime.updates import Listener, updates
-
-POLL_SECONDS = 0.1
-"""How often to look for what other processes have appended. No guarantee depends on it."""
-T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -37,31 +30,27 @@ class Drive:
     callers: int = 0
 
 
-class Owner:
-    def __init__(self, services: Services) -> None:
-        self.services, self.log = services, services.log
-        self.sessions = Sessions(self.log, partial(self.settle, caller=False, carry_abandoned=False))
+class Owner(Dispatcher[Drive]):
+    def __init__(self, services: Services, sessions: Sessions | None = None) -> None:
+        super().__init__(services)
+        self.sessions = sessions or Sessions(
+            self.log, partial(self.settle, caller=False, carry_abandoned=False)
+        )
         self.drives: dict[str, Drive] = {}
-        self._tasks: set[asyncio.Task[Any]] = set()
         self._watcher: asyncio.Task[None] | None = None
-        self._closing: Stop | None = None
-
-    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        """Work that outlives its caller, and sees none of the caller's context variables."""
-        task = asyncio.create_task(work, context=fresh_context())
-        self._tasks.add(task)
-        task.add_done_callback(self._forget)
-        return task
-
-    def _forget(self, task: "asyncio.Task[Any]") -> None:
-        self._tasks.discard(task)
-        if not task.cancelled():
-            task.exception()  # whoever still waits is given it; a driver has logged its own
 
     async def claim(self, run_id: str) -> db.Lock | None:
-        if self._closing:
-            raise Conflict("This orchestrator is closing. The run can be resumed by another.")
+        self._require_open()
         return await self.log.store.try_lock(run_id)
+
+    async def start(
+        self, signing: Signing, journal: Journal, lock: db.Lock | None, listener: Listener | None
+    ) -> Drive | None:
+        if lock is None:
+            return None
+        drive = self.launch(signing, journal, lock)
+        drive.driver.listeners += [listener] if listener else []
+        return drive
 
     def launch(
         self, signing: Signing, journal: Journal, lock: db.Lock | None, fence: ev.Fence | None = None
@@ -95,9 +84,8 @@ class Owner:
                 if (drive := self.drives.get(run_id)) and drive.driver is driver:
                     del self.drives[run_id]
 
-    async def notify(self, run_id: str) -> None:
-        """A command has been appended to a run."""
-        if drive := self.drives.get(run_id):
+    async def notify(self, journal: Journal) -> None:
+        if drive := self.drives.get(journal.state.id):
             drive.driver.poke()
 
     async def _watch(self) -> None:
@@ -124,11 +112,7 @@ class Owner:
         follow: bool = True,
         carry_abandoned: bool = True,
     ) -> Journal:
-        """Wait until a run has ended or parked, driving it here if nobody else does.
-
-        When the last `caller` goes away, the run is abandoned. Without `follow`, a run that another
-        process drives is returned as it stands.
-        """
+        """Drives the run here if nobody else does."""
         journal: Journal | None = None
         seen = None
         while True:
@@ -159,12 +143,9 @@ class Owner:
             await anyio.sleep(POLL_SECONDS / 4)
 
     async def take(self, journal: Journal) -> Drive | None:
-        """Start a driver on a run, unless it has one. The journal becomes the driver's."""
+        """The journal becomes the driver's."""
+        self.require_agent(journal)
         state = journal.state
-        if state.request.agent not in self.services.catalogue.agents:
-            raise Conflict(
-                f"Run {state.id} is of agent {state.request.agent!r}, which this application lacks."
-            )
         signing = await self.services.signing()
         await self.services.tenants.use(state.tenant)
         if (lock := await self.claim(state.id)) is None:
@@ -186,15 +167,17 @@ class Owner:
             drive.callers -= caller
             if listener:
                 drive.driver.listeners.remove(listener)
-            if caller and not drive.callers and not drive.task.done():
-                drive.driver.stop("abandon")
+            if caller:
+                self.abandon(drive)
+
+    def abandon(self, drive: Drive) -> None:
+        if not drive.callers and not drive.task.done():
+            drive.driver.stop("abandon")
 
     async def close(self, how: Stop = "pause") -> None:
-        self._closing = how
         for drive in self.drives.values():
             drive.driver.stop(how)
-        while self._tasks:
-            await asyncio.wait(self._tasks)
+        await super().close(how)
         if self._watcher:
             self._watcher.cancel()
             await asyncio.wait([self._watcher])
