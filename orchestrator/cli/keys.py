@@ -1,3 +1,122 @@
+"""`counterfoil keys`."""
+
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from counterfoil.orchestrator.cli.options import App, Db, Json, KeyFile, command
+
 commands = typer.Typer()
+group = typer.Typer(
+    help="The keys that seal the log and sign tokens. If the key file is lost for good, use `keys replace`.",
+    no_args_is_help=True,
+)
+commands.add_typer(group, name="keys")
+
+
+@group.command("list")
+@command
+async def list_(db: Db = None, keys: KeyFile = None, app: App = None, json: Json = False) -> None:
+    """List the keys in the key file and those that the log has published. Works without the file."""
+    from counterfoil.orchestrator.audit.verify import published
+    from counterfoil.orchestrator.cli.operating import keyed_log, say
+    from counterfoil.orchestrator.cli.output import console, print_json, table, when
+    from counterfoil.orchestrator.core.related import moment
+    from counterfoil.orchestrator.errors import LogError
+
+    async with keyed_log(app, db, keys, write=False) as log:
+        times = {
+            str(event.jwk.get("kid")): moment(event.at) for event in reversed(await published(log.store))
+        }
+        try:
+            ring = await log.streams.keys()
+        except LogError as error:
+            say(error, "yellow", stderr=True)
+            roles = dict.fromkeys(times, "unknown")
+        else:
+            roles = {jwk["kid"]: "retired" for jwk in ring.jwks()["keys"]}
+            roles |= {ring.kid: "signing"} if ring.can_sign else {}
+            roles |= {kid: "not trusted" for kid in times if kid not in roles}
+    if json:
+        print_json(
+            [{"kid": kid, "role": role, "published_at": times.get(kid)} for kid, role in roles.items()]
+        )
+    else:
+        rows = ((kid, role, when(times[kid]) if kid in times else "no") for kid, role in roles.items())
+        console().print(table(["Key", "Role", "Published in the log"], rows))
+
+
+@group.command()
+@command
+async def jwks(db: Db = None, keys: KeyFile = None, app: App = None) -> None:
+    """Print the public keys, for services and for `verify --jwks`. They come from the key file."""
+    from counterfoil.orchestrator.cli.operating import keyed_log
+    from counterfoil.orchestrator.cli.output import print_json
+
+    async with keyed_log(app, db, keys, write=False) as log:
+        print_json((await log.streams.keys()).jwks())
+
+
+@group.command()
+@command
+async def rotate(db: Db = None, keys: KeyFile = None, app: App = None) -> None:
+    """Sign with a new key. What the old one signed still verifies, and running processes follow."""
+    from counterfoil.orchestrator.cli.operating import keyed_log, say
+    from counterfoil.orchestrator.errors import BadRequest
+
+    async with keyed_log(app, db, keys) as log:
+        if (ring := await log.streams.keys())._file is None:
+            raise BadRequest("This application's keys are not in a file. Rotate them where they are kept.")
+        old = (await log.streams.signer(log.now())).kid  # which refuses another log's keys
+        ring.rotate()
+        await log.streams.signer(log.now())
+    say(f"Key {ring.kid} signs from now on, and {old} is retired.")
+    say("Back up the key file, and renew any copy of `counterfoil keys jwks` that is kept elsewhere.")
+
+
+@group.command()
+@command
+async def replace(
+    jwks: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Trust these public keys, kept elsewhere, and not the log's."),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Don't ask.")] = False,
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+) -> None:
+    """Make a new key file in place of one that is lost for good. It trusts what the old keys signed."""
+    from tempfile import TemporaryDirectory
+
+    from counterfoil.credentials import Keys
+    from counterfoil.credentials.keyfile import KeyFile
+    from counterfoil.orchestrator.audit.verify import published_keys
+    from counterfoil.orchestrator.cli.inputs import public_keys
+    from counterfoil.orchestrator.cli.operating import confirm, keyed_log, say
+    from counterfoil.orchestrator.errors import BadRequest
+    from counterfoil.orchestrator.log.log import Log
+    from counterfoil.orchestrator.log.records import KEYS
+
+    async with keyed_log(app, db, keys) as log:
+        if (path := log.streams.key_file) is None:
+            raise BadRequest("Say where the new key file goes, with --keys.")
+        if path.exists():
+            raise BadRequest(
+                f"{path} is not lost. Use `keys rotate`; or if it is damaged, move it away first."
+            )
+        if (old := public_keys(jwks) if jwks else await published_keys(log.store)) is None:
+            raise BadRequest("The log has published no key, so there is none to replace.")
+        await Log(log.store, old).streams.read(KEYS, trusted=True)
+        say(f"The new file will trust: {', '.join(jwk['kid'] for jwk in old.jwks()['keys'])}")
+        if not jwks:
+            say("That is on the log's own word. If someone has edited the log and added a key,", "yellow")
+            say("their seals, approvals and tokens become trusted too. --jwks avoids that.", "yellow")
+        confirm(f"Make a new signing key at {path}?", yes=yes)
+        # The file appears whole: one that trusted nothing yet would pass for another log's.
+        with TemporaryDirectory(dir=path.parent) as folder:
+            Keys.load(draft := Path(folder, "keys"), create=True).trust(old.jwks())
+            KeyFile(path).create(draft.read_bytes())
+        ring = await log.streams.signer(log.now())
+    say(f"Key {ring.kid} signs from now on. Back up {path}, and give it to every process that writes.")

@@ -9,7 +9,9 @@ from counterfoil.orchestrator.events import Event
 from counterfoil.relations.changes import Change
 
 RUNS, SESSIONS, CATALOGUES, RELATIONS = "run/", "session/", "catalogue/", "relations/"
-KEYS = "keys"
+KEYS, CHECKPOINTS = "keys", "checkpoint/"
+ERASED = "erased"
+"""The state of a stream that begins with a tombstone."""
 
 
 def session_stream(user: Principal, name: str) -> str:
@@ -46,3 +48,16 @@ class StreamErased(Event):
     at: float
     events: int
     hash: str
+    erasures: int = 1
+    """How often this stream has been erased: a session's name can be used again."""
+
+
+class HeadsWitnessed(Event):
+    """The one event of `checkpoint/N`: heads that have changed since the checkpoints before it."""
+
+    type = "heads.witnessed"
+    at: float
+    previous: str
+    """The hash of checkpoint N - 1."""
+    heads: dict[str, tuple[int, str, int]]
+    """By stream: its length, its hash, and how often it had been erased."""

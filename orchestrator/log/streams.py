@@ -75,6 +75,10 @@ class Streams:
         self._published: set[str] = set()
         self._lock = anyio.Lock()
 
+    @property
+    def key_file(self) -> Path | None:
+        return self._source if isinstance(self._source, Path) else None
+
     async def keys(self) -> Keys:
         if self._keys is None:
             async with self._lock:

@@ -1,11 +1,12 @@
 """A session's runs go one at a time, in the order that they arrived."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from counterfoil import store as db
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import State
-from counterfoil.orchestrator.errors import BadRequest, Conflict, SessionBusy
+from counterfoil.orchestrator.errors import BadRequest, Conflict, Gone, SessionBusy
 from counterfoil.orchestrator.log.codec import encode
 from counterfoil.orchestrator.log.history import Histories
 from counterfoil.orchestrator.log.journal import Journal
@@ -34,7 +35,8 @@ class Sessions:
                     f"Session {request.session!r} began with another agent or scope, and its history may "
                     "hold what this one must not see. Use another session."
                 )
-            await self._refuse_if_waiting(after)
+            with suppress(Gone):  # the session was erased just now, so the append will conflict
+                await self._refuse_if_waiting(after)
         joined = SessionJoined(run=request.run, agent=request.agent, scope=request.scope)
         return after, db.Append(stream, head, [db.Entry(encode(joined))], self._log.now())
 

@@ -1,0 +1,123 @@
+"""Checkpoints: a signed line, kept elsewhere, that vouches for where every stream ended.
+
+The heads themselves stay in the store, in the streams `checkpoint/1`, `checkpoint/2` and so on. Each lists
+a bounded number of heads that have changed, and names the hash of the one before. The line is the last
+one's sealed head, so it vouches for them all.
+"""
+
+import re
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple, Self
+
+from counterfoil import store as db
+from counterfoil.orchestrator.audit import tables
+from counterfoil.orchestrator.errors import BadRequest, LogError
+from counterfoil.orchestrator.log.codec import decode, encode
+from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.records import CHECKPOINTS, ERASED, HeadsWitnessed, StreamErased
+from counterfoil.orchestrator.log.streams import BrokenLog
+
+PREFIX = "counterfoil1."
+HEADS_PER_EVENT = 2000
+_LINE = re.compile(rf"{re.escape(PREFIX)}(\w+)\.([1-9][0-9]{{0,17}})\.([\w-]{{140}})", re.ASCII)
+
+Witnessed = tuple[int, str, int]
+
+
+class Checkpoint(NamedTuple):
+    store: str
+    number: int
+    hash: bytes
+    seal: bytes
+
+    @property
+    def stream(self) -> str:
+        return f"{CHECKPOINTS}{self.number}"
+
+    def __str__(self) -> str:
+        return f"{PREFIX}{self.store}.{self.number}.{urlsafe_b64encode(self.hash + self.seal).decode()}"
+
+    @classmethod
+    def parse(cls, line: str) -> Self:
+        if not (parts := _LINE.fullmatch(line.strip())):
+            raise BadRequest(
+                f"{line.strip()[:40]!r} is not a checkpoint, or is cut short. "
+                "Give the whole line that `counterfoil checkpoint` printed."
+            )
+        signed = urlsafe_b64decode(parts[3])
+        return cls(parts[1], int(parts[2]), signed[:32], signed[32:])
+
+
+def tombstone(page: db.Page) -> StreamErased | None:
+    with suppress(LogError):
+        if page.records and isinstance(first := decode(page.records[0].body), StreamErased):
+            return first
+    return None
+
+
+async def take(log: Log) -> Checkpoint:
+    """Witness every head. If none has changed, this gives the last checkpoint again."""
+    await log.streams.signer(log.now())
+    while True:
+        with suppress(db.Conflict):  # with another process's checkpoint, which this one then builds on
+            return await _take(log)
+
+
+async def _take(log: Log) -> Checkpoint:
+    known: dict[str, Witnessed] = {}
+    number, head = 0, db.EMPTY
+    while (found := await log.streams.read(f"{CHECKPOINTS}{number + 1}", trusted=True))[0]:
+        number, event = number + 1, found[0][0]
+        if not isinstance(event, HeadsWitnessed) or event.previous != head.hash.hex():
+            raise BrokenLog(f"{CHECKPOINTS}{number}", 1, "it doesn't follow the checkpoint before it")
+        known |= event.heads
+        head = found[1]
+    async for heads in _changed(log.store, known):
+        number, now = number + 1, log.now()
+        entry = db.Entry(encode(HeadsWitnessed(at=now, previous=head.hash.hex(), heads=heads)))
+        head = await log.streams.append(db.Append(f"{CHECKPOINTS}{number}", db.EMPTY, [entry], now))
+    seal = (await log.store.read(f"{CHECKPOINTS}{number}", after=1)).seal
+    return Checkpoint(log.store.id, number, head.hash, seal or b"")
+
+
+async def _changed(store: db.Store, known: Mapping[str, Witnessed]) -> AsyncIterator[dict[str, Witnessed]]:
+    changed: dict[str, Witnessed] = {}
+    async for states in tables.pages(store):
+        for name, head in (await store.heads(states)).items():
+            if name.startswith(CHECKPOINTS) or known.get(name, ())[:2] == (head.seq, head.hash.hex()):
+                continue
+            erasures = 0
+            if states[name] == ERASED and (stone := tombstone(page := await store.read(name))):
+                head, erasures = page.head, stone.erasures
+            changed[name] = head.seq, head.hash.hex(), erasures
+            if len(changed) == HEADS_PER_EVENT:
+                yield changed
+                changed = {}
+    if changed:
+        yield changed
+
+
+async def losses(store: db.Store, number: str, heads: Mapping[str, Witnessed]) -> AsyncIterator[BrokenLog]:
+    """The streams that no longer lead on from these heads. Their own chains and seals aren't checked here."""
+    for name, now in (await store.heads(heads)).items():
+        seq, hash, erasures = heads[name]
+        then = db.Head(seq, bytes.fromhex(hash))
+        if now == then or await tables.hash_at(store, name, seq) == then.hash:
+            continue
+        page = await store.read(name)
+        stone, length = tombstone(page), len(page.records)
+        since = (stone.erasures if stone else 0) - erasures
+        if stone and since > 0:
+            if since > 1 or stone.events > seq or (stone.events, stone.hash) == (seq, hash):
+                continue
+            yield BrokenLog(name, 1, f"what was erased is not what checkpoint {number} saw")
+        elif not length:
+            yield BrokenLog(name, 1, f"the stream was deleted: checkpoint {number} saw {seq} events")
+        elif since < 0:
+            yield BrokenLog(name, 1, f"it is back, though checkpoint {number} saw it erased")
+        elif length < seq:
+            yield BrokenLog(name, length + 1, f"it was rolled back: checkpoint {number} saw {seq} events")
+        else:
+            yield BrokenLog(name, seq, f"the events up to here are not those that checkpoint {number} saw")
