@@ -1,0 +1,70 @@
+"""History as providers accept it. The log keeps what a model really wrote."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from counterfoil.agents.messages import Message, ModelRequest, ToolCall
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+# Not a tidied spelling: that could be a real tool's name, beside a result that says it doesn't exist.
+_INVALID_NAME = "invalid_tool_name"
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    message: Message
+    calls: tuple[ToolCall, ...]
+    """Each with a valid name, a JSON object for arguments, and an id that no other call has."""
+    answers: str | None
+    """On a tool's message: the id that its call was given."""
+    kept: dict[str, Any]
+    """What this same model asked to have back. Another's would be refused."""
+
+
+def instructions(request: ModelRequest) -> str:
+    """The schema goes in as text, since providers' own modes take only some schemas, or no tools."""
+    if request.output_schema is None:
+        return request.instructions.strip()
+    schema = json.dumps(request.output_schema, ensure_ascii=False)
+    rule = f"Give your final answer as JSON that fits this JSON Schema, with no other text:\n{schema}"
+    return f"{request.instructions}\n\n{rule}".strip()
+
+
+def turns(request: ModelRequest, model: str) -> Iterator[Turn]:
+    used: set[str] = set()
+    renamed: dict[str | None, str] = {}
+    for message in request.messages:
+        if message.role == "assistant" and not message.calls and not message.content.strip():
+            continue
+        data = message.provider_data or {}
+        kept = data if data.get("model") == model else {}
+        # Some providers read their own ids, or sign them along with the reasoning.
+        theirs = dict(enumerate(kept.get("ids", ())))
+        calls = []
+        for index, call in enumerate(message.calls):
+            sent_id = theirs.get(index)
+            if not sent_id or sent_id in used:
+                sent_id = call.id or f"call_{len(used)}"
+            while sent_id in used:
+                sent_id += "_"
+            used.add(sent_id)
+            renamed[call.id] = sent_id
+            name = call.name if _NAME.fullmatch(call.name) else _INVALID_NAME
+            # Servers parse old arguments again, and would refuse every later request for one broken call.
+            arguments = call.arguments if is_object(call.arguments) else "{}"
+            calls.append(ToolCall(name=name, arguments=arguments, id=sent_id))
+        yield Turn(message, tuple(calls), renamed.get(message.call_id, message.call_id), kept)
+
+
+def is_object(arguments: str) -> bool:
+    try:
+        value = from_json(arguments)
+        json.dumps(value, allow_nan=False)
+    except (ValueError, TypeError):
+        return False
+    return isinstance(value, dict)

@@ -1,0 +1,185 @@
+"""What both adapters do, streamed and not. The provider fails a test that breaks one of its rules."""
+
+import json
+
+import pytest
+from pydantic import BaseModel
+
+from counterfoil.agents import Message, ModelError, ToolCall, Usage
+from tests.models.provider import KEY, Say, fail
+from tests.models.support import ANN, HELLO, READER, events, orchestrator, order
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_run_with_parallel_calls_and_reused_ids_is_recorded_and_replays(model, provider, stream):
+    provider.script = [
+        Say("Looking.", [order(7), order(8)], reasoning="Two orders."),
+        Say(calls=[order(9)], reasoning="One more."),
+        Say("都已发货。", reasoning="Done."),
+    ]
+    async with orchestrator(model) as app:
+        run = await app.run("Where are they?", user=ANN)
+        assert (await app.replay(run.id)).identical
+    assert run.output == "都已发货。"
+    assert [call.arguments["order_id"] for call in run.calls] == [7, 8, 9]
+    assert run.usage == Usage(input_tokens=33, output_tokens=21)
+    assert [e.reply.reasoning for e in events(run, "ModelReplied")] == ["Two orders.", "One more.", "Done."]
+    assert [bool(body.get("stream")) for body in provider.bodies] == [stream] * 3
+    last = json.dumps(provider.bodies[-1])
+    assert all(part in last for part in ("Be brief.", "Looking.", "Two orders.", "One more.", "Order 9 has"))
+    assert KEY not in repr(run.events) + repr(model)
+
+
+async def test_each_request_extends_the_one_before_so_that_caches_hold(model, provider):
+    provider.script = [
+        Say(calls=[order(7)], reasoning="Hm."),
+        Say(calls=[order(8)]),
+        Say("Yes."),
+        Say("Bye."),
+    ]
+    async with orchestrator(model) as app:
+        await app.run("Shipped?", user=ANN, session="s")
+        await app.run("Thanks.", user=ANN, session="s")
+    assert len(provider.bodies) == 4
+    for earlier, later in zip(provider.bodies, provider.bodies[1:], strict=False):
+        kept = later | {"messages": later["messages"][: len(earlier["messages"])]}
+        assert json.dumps(kept) == json.dumps(earlier)
+
+
+async def test_text_and_reasoning_reach_a_listener_in_pieces(adapter, api, provider):
+    provider.script = [Say("Good day", reasoning="Be kind.")]
+    async with orchestrator(adapter(api)) as app, app.stream("Hello", user=ANN) as updates:
+        seen = [(update.type, update.text) async for update in updates]
+    assert seen == [("reasoning", "Be k"), ("reasoning", "ind."), ("text", "Good"), ("text", " day")]
+
+
+async def test_a_listener_gets_the_whole_text_when_streaming_is_off(adapter, api, provider):
+    provider.script, seen = [Say("Good day", reasoning="Be kind.")], []
+    await adapter(api, stream=False).reply(HELLO, lambda *piece: seen.append(piece))
+    assert seen == [("reasoning", "Be kind."), ("text", "Good day")]
+
+
+async def test_bad_names_and_broken_arguments_do_not_break_the_next_request(model, provider):
+    bad = [("get order!", "{}"), ("x" * 65, "{}"), ("", "{}")]
+    bad += [("get_order", raw) for raw in ('{"order_id": 7', "[7]", '{"order_id": NaN}')]
+    provider.script = [Say(calls=bad, reasoning="Try."), Say(calls=[order(7)]), Say("Shipped.")]
+    async with orchestrator(model) as app:
+        run = await app.run("Order 7?", user=ANN)
+    assert (run.output, len(run.calls)) == ("Shipped.", 1)
+    assert [denial.code for denial in run.denials] == [400] * 6
+    assert events(run, "ModelReplied")[0].reply.calls[3].arguments == '{"order_id": 7'
+
+
+async def test_a_history_of_every_awkward_kind_is_accepted(model, provider):
+    foreign = {"model": "other:model", "ids": ["a:b"], "reasoning_field": "reasoning", "blocks": [{}]}
+    call = ToolCall(name="get_order", arguments="", id="g1-1-1")
+    history = [
+        Message(role="user", content=" "),
+        Message(role="user", content="Again"),
+        Message(role="assistant", content=" \n", reasoning="Nothing to say."),
+        Message(role="user", content="Well?"),
+        Message(role="assistant", content="\n", calls=(call,), reasoning="Secret", provider_data=foreign),
+        Message(role="tool", content="{}", call_id="g1-1-1"),
+        Message(role="user", content="And now?"),
+        Message(role="assistant", calls=(call,)),
+        Message(role="tool", content="{}", call_id="g1-1-1"),
+    ]
+    provider.script = [Say("Fine.")]
+    assert (await model.reply(HELLO.model_copy(update={"messages": history}), None)).text == "Fine."
+    assert "Secret" not in json.dumps(provider.bodies)
+
+
+async def test_a_tool_that_becomes_hidden_is_not_shown_to_keep_the_reasoning_valid(model, provider):
+    provider.script = [
+        Say(calls=[order(n)], reasoning=f"Step {n}.") if n % 2 else Say("Yes.") for n in range(1, 7)
+    ]
+    async with orchestrator(model) as app:
+        runs = [await app.run("Shipped?", user=user, session="s") for user in (ANN, READER, ANN)]
+    assert [run.output for run in runs] == ["Yes."] * 3
+    assert ["refund" in json.dumps(body) for body in provider.bodies] == [
+        True,
+        True,
+        False,
+        False,
+        True,
+        True,
+    ]
+
+
+async def test_bounded_history_is_accepted(model, provider):
+    provider.script = [
+        Say(calls=[order(n)], reasoning=f"Step {n}.") if n % 2 else Say("Yes.") for n in range(1, 7)
+    ]
+    async with orchestrator(model, max_history=5) as app:
+        runs = [await app.run(f"Question {n}", user=ANN, session="s") for n in range(3)]
+    assert [run.output for run in runs] == ["Yes."] * 3
+    assert ["Question 0" in json.dumps(body) for body in provider.bodies] == [True] * 4 + [False] * 2
+
+
+async def test_no_tools_means_no_tool_list_and_no_settings_about_it(adapter, api, provider):
+    choice = "auto" if api == "openai" else {"type": "auto"}
+    provider.script = [Say("One."), Say("Two.")]
+    async with orchestrator(adapter(api, tool_choice=choice, extra_body={"top_k": 3})) as app:
+        await app.run("Hello", user=ANN)
+        await app.run("Hello")
+    assert [("tools" in b, b.get("tool_choice"), b["top_k"]) for b in provider.bodies] == [
+        (True, choice, 3),
+        (False, None, 3),
+    ]
+
+
+async def test_the_output_schema_reaches_the_model(model, provider):
+    class Verdict(BaseModel):
+        days_late: int
+
+    provider.script = [Say("Late."), Say('{"days_late": 2}')]
+    async with orchestrator(model, output=Verdict) as app:
+        run = await app.run("How late?", user=ANN)
+    assert run.output == Verdict(days_late=2)
+    assert "days_late" in json.dumps(provider.bodies[0])
+
+
+async def test_a_call_in_a_reply_that_was_cut_off_is_not_run(model, provider):
+    provider.script = [Say(calls=[("refund", '{"order_id": 7}')], stop="length"), Say("Sorry.")]
+    async with orchestrator(model) as app:
+        run = await app.run("Refund it.", user=ANN)
+    assert (run.calls, [denial.reason for denial in run.denials]) == ([], ["truncated"])
+
+
+async def test_passing_failures_are_retried_and_each_is_an_event(model, provider):
+    provider.script = [fail(408), fail(409), fail(429, headers={"Retry-After-Ms": 5}), fail(529), Say("Hi.")]
+    async with orchestrator(model) as app:
+        run = await app.run("Hello", user=ANN)
+    assert (run.output, len(provider.bodies)) == ("Hi.", 5)
+    assert [event.seconds for event in events(run, "ModelPostponed")] == [0, 0, 0.005, 0]
+
+
+async def test_a_refusal_an_overflow_and_a_bad_key_end_the_run_and_leave_the_session_usable(model, provider):
+    provider.script = [
+        Say("I won't.", stop="refusal"),
+        Say(calls=[order(7)]),
+        fail(400, "prompt is too long: 250000 tokens > 200000 maximum"),
+        fail(401, f"Incorrect API key provided: {KEY[:10]}***"),
+        Say("Hello."),
+    ]
+    async with orchestrator(model) as app:
+        refused, overflowed, locked_out, last = [await app.run("Hi", user=ANN, session="s") for _ in range(4)]
+    assert (refused.status, refused.reason) == ("failed", "refusal")
+    assert "too long" in overflowed.error and "max_history" in overflowed.error
+    assert "refused the API key" in locked_out.error and KEY[:10] not in repr(locked_out.events)
+    assert last.output == "Hello."
+
+
+@pytest.mark.parametrize("ending", ["silence", "reset", "error"])
+async def test_a_stream_that_breaks_off_is_no_reply(adapter, api, provider, ending):
+    provider.script = [Say("Refunding.", [("refund", '{"order_id": 7}')], ending=ending)]
+    with pytest.raises(ModelError) as failure:
+        await adapter(api, stream=True).reply(HELLO, None)
+    assert failure.value.retryable
+
+
+async def test_usage_is_estimated_when_the_server_reports_none(model, provider):
+    provider.script = [Say("word " * 400, usage=False)]
+    usage = (await model.reply(HELLO, None)).usage
+    assert usage.input_tokens > 0 and 400 <= usage.output_tokens <= 600
