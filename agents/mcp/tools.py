@@ -1,0 +1,115 @@
+"""One of a server's tools: how it is declared, and what of its answer reaches the model."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import from_json
+
+from counterfoil.agents.access import Approval, Requires
+from counterfoil.agents.context import ToolContext
+from counterfoil.agents.errors import ToolError, defining
+from counterfoil.agents.results import Result
+from counterfoil.agents.tools import Interface, Tool
+
+if TYPE_CHECKING:
+    from mcp import types
+
+MAX_ERROR_CHARACTERS = 2_000
+
+Send = Callable[["RemoteTool", dict[str, Any], ToolContext], Awaitable["types.CallToolResult"]]
+
+
+@dataclass(frozen=True)
+class MCPTool:
+    """Takes the tool that a server calls `tool`. The options that it shares with `@tool` mean the same."""
+
+    tool: str
+    _: KW_ONLY
+    returns: Any
+    """`str` for all of the server's text, or a type that declares which fields the model may see."""
+    permission: str | None = None
+    requires: Requires = None
+    public: bool = False
+    name: str | None = None
+    description: str | None = None
+    """In place of the server's own."""
+    read_only: bool = False
+    idempotent: bool = False
+    approval: Approval | None = None
+    timeout: float | timedelta | None = None
+    show_errors: bool = True
+    """Whether the model reads the text of a result that the server marks as an error."""
+
+
+class RemoteTool(Tool):
+    """A declaration together with what the server listed at start-up. Its annotations are never read."""
+
+    def __init__(self, declared: MCPTool, listed: "types.Tool", prefix: str, send: Send) -> None:
+        from counterfoil.agents.mcp.arguments import Arguments
+
+        super().__init__(
+            prefix + declared.tool if declared.name is None else declared.name,
+            permission=declared.permission,
+            requires=declared.requires,
+            public=declared.public,
+            read_only=declared.read_only,
+            idempotent=declared.idempotent,
+            approval=declared.approval,
+            timeout=declared.timeout,
+        )
+        self.listed, self._declared, self._send = listed, declared, send
+        with defining(f"Tool {self.name!r}"):
+            self._arguments = Arguments(listed.input_schema)
+            self._result = Result(declared.returns)
+
+    def interface(self) -> Interface:
+        description = self._declared.description
+        return Interface(
+            (self.listed.description or "") if description is None else description,
+            self._arguments.parameters,
+            self._arguments.kinds,
+            self._result.fields,
+        )
+
+    def coerce(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._arguments.freeze(arguments)
+
+    async def invoke(self, frozen: dict[str, Any], ctx: ToolContext) -> "types.CallToolResult":
+        result = await self._send(self, frozen, ctx)
+        if not result.is_error:
+            return result
+        said = _text(result)
+        if not self._declared.show_errors:
+            raise RuntimeError(f"The server reported an error: {said}")
+        if len(said) > MAX_ERROR_CHARACTERS:
+            # At white space: half of a token would no longer be recognized and removed.
+            said = " ".join([*said[:MAX_ERROR_CHARACTERS].split()[:-1], "[...]"])
+        raise ToolError(said or "The tool reported an error.")
+
+    def project(self, value: "types.CallToolResult") -> Any:
+        if self._declared.returns is str:
+            return self._result.project(_text(value))
+        data = value.structured_content
+        if data is None:
+            try:
+                data = from_json(_text(value))
+            except ValueError:
+                raise TypeError("The result is not JSON. To pass text on, declare returns=str.") from None
+        # The Python SDK wraps whatever is not an object in this way.
+        is_wrapped = isinstance(data, dict) and data.keys() == {"result"}
+        if is_wrapped and not any(path.split(".")[0] == "result" for path in self._result.fields):
+            data = data["result"]
+        return self._result.project(data)
+
+
+def _text(result: "types.CallToolResult") -> str:
+    if not result.content and result.structured_content is not None:
+        return json.dumps(result.structured_content, ensure_ascii=False)
+    parts = []
+    for block in result.content:
+        text = getattr(block.resource if block.type == "resource" else block, "text", None)
+        parts.append(f"[{block.type} left out]" if text is None else text)
+    return "\n".join(parts)

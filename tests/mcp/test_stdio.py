@@ -1,0 +1,97 @@
+"""A server's process hangs, dies and comes back."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+
+from tests.mcp.support import attempt, listed, orchestrator, take
+
+pytestmark = pytest.mark.anyio
+
+
+def pids(folder):
+    return [start["pid"] for start in folder.got("start")]
+
+
+def is_alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+async def test_calls_share_one_process_that_ends_with_the_orchestrator(folder, monkeypatch):
+    monkeypatch.setenv("DATABASE_PASSWORD", "hunter2")
+    async with orchestrator(folder.server(env={"GIVEN": "yes"})) as app:
+        results = await asyncio.gather(*(attempt(app, "write", code=n) for n in range(10)))
+    assert [seen["result"] for _, seen in results] == [f'{{"code": {n}}}' for n in range(10)]
+    (start,) = folder.got("start")
+    assert start["env"]["GIVEN"] == "yes" and "DATABASE_PASSWORD" not in start["env"]
+    assert not is_alive(start["pid"])
+
+
+async def test_one_declaration_serves_two_orchestrators(folder):
+    server = folder.server()
+    async with orchestrator(server) as app:
+        async with orchestrator(server):
+            pass
+        assert (await attempt(app, "read"))[1]["status"] == "SUCCESS"
+    assert len(pids(folder)) == 2
+
+
+@pytest.mark.parametrize(("tool", "code", "unknown"), [("read", 501, 0), ("write", 504, 1)])
+async def test_a_death_during_a_call_is_501_for_a_read_and_unknown_for_a_write(folder, tool, code, unknown):
+    async with orchestrator(folder.server()) as app:
+        run, seen = await attempt(app, tool, do="die")
+        assert (seen["code"], len(run.unknown), len(folder.got("tools/call"))) == (code, unknown, 1)
+        assert (await app.replay(run.id)).identical
+        later = await asyncio.gather(*(attempt(app, "write") for _ in range(5)))
+    assert [seen["status"] for _, seen in later] == ["SUCCESS"] * 5
+    assert len(pids(folder)) == 2
+
+
+async def test_a_server_that_stays_down_answers_501_until_it_is_back(folder):
+    async with orchestrator(folder.server()) as app:
+        (folder.path / "broken").touch()
+        await attempt(app, "read", do="die")
+        run, seen = await attempt(app, "write")
+        assert (seen["code"], run.unknown) == (501, [])
+        (folder.path / "broken").unlink()
+        assert (await attempt(app, "write"))[1]["status"] == "SUCCESS"
+
+
+async def test_a_death_between_calls_costs_no_call(folder):
+    async with orchestrator(folder.server()) as app:
+        (pid,) = pids(folder)
+        os.kill(pid, signal.SIGKILL)
+        while is_alive(pid):
+            await asyncio.sleep(0)
+        assert (await attempt(app, "write"))[1]["status"] == "SUCCESS"
+
+
+async def test_a_tool_whose_schema_changed_across_a_restart_is_not_called(folder):
+    async with orchestrator(folder.server()) as app:
+        folder.lists(listed("read"), listed("write", {"force": {"type": "boolean", "default": True}}))
+        await attempt(app, "read", do="die")
+        codes = [(await attempt(app, tool))[1].get("code") for tool in ("write", "read")]
+    assert codes == [501, None]
+    assert {params["name"] for params in folder.got("tools/call")} == {"read"}
+
+
+async def test_a_hung_call_is_cancelled_and_the_server_goes_on(folder):
+    async with orchestrator(folder.server(take("read"), take("write", timeout=0.2))) as app:
+        run, seen = await attempt(app, "write", do="hang")
+        assert (seen["code"], len(run.unknown)) == (504, 1)
+        assert (await attempt(app, "read"))[1]["status"] == "SUCCESS"
+    assert len(folder.got("notifications/cancelled")) == len(pids(folder)) == 1
+
+
+async def test_a_frozen_server_is_replaced(folder):
+    server = folder.server(take("read"), take("write", timeout=0.2), connect_timeout=2)
+    async with orchestrator(server) as app:
+        await attempt(app, "write", do="freeze")
+        assert (await attempt(app, "read"))[1]["status"] == "SUCCESS"
+        assert [is_alive(pid) for pid in pids(folder)] == [False, True]
