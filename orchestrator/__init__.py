@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from counterfoil.orchestrator.app import Orchestrator
     from counterfoil.orchestrator.audit.replay import Divergence, Replay
+    from counterfoil.orchestrator.audit.what_if import Flip, WhatIf
     from counterfoil.orchestrator.errors import (
         BadRequest,
         Conflict,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from counterfoil.orchestrator.run import Call, Run
     from counterfoil.orchestrator.runtime.relations import Relations
     from counterfoil.orchestrator.runtime.stream import Stream
+    from counterfoil.orchestrator.runtime.temporal.settings import Temporal
     from counterfoil.orchestrator.runtime.updates import Update
 
 __all__ = [
@@ -30,6 +32,7 @@ __all__ = [
     "CounterfoilError",
     "Divergence",
     "Event",
+    "Flip",
     "Forbidden",
     "Gone",
     "Limits",
@@ -41,7 +44,9 @@ __all__ = [
     "Run",
     "SessionBusy",
     "Stream",
+    "Temporal",
     "Update",
+    "WhatIf",
 ]
 
 if not TYPE_CHECKING:
@@ -54,6 +59,7 @@ if not TYPE_CHECKING:
         "runtime.relations",
         "runtime.stream",
         "audit.replay",
+        "audit.what_if",
         "app",
     )
 

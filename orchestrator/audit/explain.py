@@ -4,22 +4,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from counterfoil.agents.messages import ModelRequest
-from counterfoil.agents.specs import DELEGATE
+from counterfoil.agents.specs import DELEGATE, AgentSpec, ApprovalSpec, ToolSpec
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.audit.proofs import Proof, Witness
 from counterfoil.orchestrator.audit.recording import Walk
 from counterfoil.orchestrator.audit.timeline import arguments_of, subject
-from counterfoil.orchestrator.core.calls import authorize
+from counterfoil.orchestrator.core.calls import judge
 from counterfoil.orchestrator.core.facts import Facts, Refusal
 from counterfoil.orchestrator.core.gate import agent_gate, approver_gate, gate
 from counterfoil.orchestrator.core.requests import definitions, model_request
 from counterfoil.orchestrator.core.state import AgentState, CallState
 from counterfoil.orchestrator.errors import LogError
 from counterfoil.orchestrator.log.history import History
-from counterfoil.relations import Decision
-from counterfoil.relations.snapshot import Snapshot
-
-MOST_PROOFS = 20
 
 
 class Hidden(NamedTuple):
@@ -47,18 +44,6 @@ class Link:
     agent: str
     holds: bool
     limits: list[str]
-
-
-@dataclass
-class Proof:
-    subject: str
-    relation: str
-    object: str
-    revision: int
-    allowed: bool
-    tuples: list[tuple[str, str, str]]
-    """Those that prove or block it, from the subject to the object."""
-    text: str
 
 
 @dataclass
@@ -134,27 +119,8 @@ _VERDICTS = {
 }
 
 
-class _Witness(Snapshot):
-    """Keeps the checks that the gate makes, so that an explanation can't differ from the rule."""
-
-    def __init__(self, graph: Snapshot) -> None:
-        super().__init__(graph.revision, graph.source, graph.reader)
-        self.decisions: list[Decision] = []
-
-    def check(self, *question: Any, **options: Any) -> Decision:
-        self.decisions.append(super().check(*question, **options))
-        return self.decisions[-1]
-
-    def add_to(self, why: Why) -> Why:
-        why.checks = len(self.decisions)
-        for made in self.decisions[-MOST_PROOFS:]:
-            question = made.subject, made.relation, made.object, made.revision
-            why.relations.append(Proof(*question, made.allowed, [t[:3] for t in made.tuples], made.explain()))
-        return why
-
-
 def _why(walk: Walk, event: ev.Decision, call: CallState) -> Why:
-    state, cause, witness = walk.state, walk.cause, _Witness(walk.facts.graph)
+    state, cause, witness = walk.state, walk.cause, Witness(walk.facts.graph)
     facts, arguments = replace(walk.facts, graph=witness), arguments_of(call)
     tool = facts.catalogue.tools.get(call.tool)
     spec = facts.catalogue.agents.get(str(arguments.get("agent"))) if call.tool == DELEGATE else tool
@@ -164,10 +130,9 @@ def _why(walk: Walk, event: ev.Decision, call: CallState) -> Why:
         why.told = f"{event.code} {event.message}"
     if isinstance(cause, ev.ApprovalAnswered) and cause.call == call.id and tool and tool.approval:
         approver_gate(state, call, tool.approval, cause.by, facts, state.now, cause.lookups)
-        return witness.add_to(_needs(why, cause.by, tool.approval))
-    asked = isinstance(cause, ev.CallPrepared) and cause.call == call.id and not cause.unanswered
-    if asked and isinstance(cause, ev.CallPrepared) and call.arguments is not None and why.reason != "token":
-        authorize(state, call, facts, cause.lookups)
+        return _completed(why, cause.by, tool.approval, witness)
+    if isinstance(cause, ev.CallPrepared) and cause.call == call.id:
+        judge(state, call, cause, facts)
     if spec:
         why.grants = [_link(agent, call, facts) for agent in reversed([*call.agent.lineage()])]
     if call.approved and call.answer:
@@ -175,22 +140,24 @@ def _why(walk: Walk, event: ev.Decision, call: CallState) -> Why:
     elif tool and tool.approval and not why.reason:
         waits = isinstance(event, ev.ApprovalRequested)
         why.approval = f"by a holder of {tool.approval.permission}" if waits else "none, for these arguments"
-    return witness.add_to(_needs(why, state.user, spec))
+    return _completed(why, state.user, spec, witness)
 
 
 def _admission(walk: Walk, event: ev.GrantIssued | ev.RunEnded) -> Why:
-    state, witness, request = walk.state, _Witness(walk.facts.graph), walk.state.request
+    state, witness, request = walk.state, Witness(walk.facts.graph), walk.state.request
     spec = walk.facts.catalogue.agents[request.agent]
     agent_gate(state, spec, replace(walk.facts, graph=witness), request.lookups)
     why = Why("allowed", None, {"agent": request.agent}, None, walk.cause.revision)
     if isinstance(event, ev.RunEnded):
         why.verdict, why.reason, why.detail = "denied", event.reason, event.message or ""
-    return witness.add_to(_needs(why, state.user, spec))
+    return _completed(why, state.user, spec, witness)
 
 
-def _needs(why: Why, user: Principal | None, spec: Any) -> Why:
-    """`spec` is a tool's, an agent's or an approval's."""
-    why.user = user and user.id
+def _completed(
+    why: Why, user: Principal | None, spec: ToolSpec | AgentSpec | ApprovalSpec | None, witness: Witness
+) -> Why:
+    why.checks, why.relations = len(witness.checks), witness.proofs()
+    why.user = user.id if user else None
     if spec:
         why.permission = spec.permission
         why.held = not spec.permission or bool(user and user.has(spec.permission))

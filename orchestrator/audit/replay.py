@@ -11,6 +11,7 @@ from counterfoil.orchestrator.audit.recording import Recording, Walk
 from counterfoil.orchestrator.core.decide import decide
 from counterfoil.orchestrator.errors import Gone, LogError
 from counterfoil.orchestrator.log.history import History
+from counterfoil.relations.excerpt import NotInExcerpt
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +89,9 @@ class Replayer:
             return recorded
         try:
             derived = next(decisions, None)
+        except NotInExcerpt as error:
+            self.report(verdict(recorded), None, f"The decision here is unknown: {error}.")
+            return recorded
         except Exception as error:  # only a log that was tampered with can lead the core astray
             self.report(verdict(recorded), None, f"Nothing can be derived here: {error!r}")
             return recorded

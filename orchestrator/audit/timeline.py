@@ -35,7 +35,7 @@ def line(walk: Walk, event: ev.Event) -> Line:
     agent, call = subject(state, event)
     tone, title, text = (call and _of_call(event, call)) or _of_agent(event) or _of_run(event, state)
     text = text if len(text) <= LONGEST else text[: LONGEST - 1] + "…"
-    return Line(walk.seq, state.now, agent and agent.grant.id, tone, title, text)
+    return Line(walk.seq, state.now, agent.grant.id if agent else None, tone, title, text)
 
 
 def subject(state: State, event: ev.Event) -> tuple[AgentState | None, CallState | None]:
@@ -188,11 +188,13 @@ def hops(state: State) -> list[Hop]:
     found, pending = [], [(root, 0) for root in children.get(None, [])]
     while pending:
         agent, level = pending.pop()
-        grant, parent = agent.grant, agent.parent and agent.parent.grant
-        outcome = agent.ending and (agent.ending.reason or "finished")
+        grant, parent = agent.grant, agent.parent.grant if agent.parent else None
+        outcome = (agent.ending.reason or "finished") if agent.ending else None
         gave_up = grant.gave_up(parent) if parent else []
         found.append(
-            Hop(grant.id, parent and parent.id, agent.name, level, len(grant.tools), gave_up, outcome)
+            Hop(
+                grant.id, parent.id if parent else None, agent.name, level, len(grant.tools), gave_up, outcome
+            )
         )
         pending += [(child, level + 1) for child in reversed(children.get(agent, []))]
     return found

@@ -1,7 +1,8 @@
-"""The options that pick runs and calls."""
+"""The options that pick runs and calls, and those that suppose a change."""
 
 import re
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -38,4 +39,14 @@ Until = Annotated[
 Limit = Annotated[int, typer.Option("--limit", min=1, metavar="N", help="The most to list.")]
 Source = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's id, the start of it, or an exported file.")
+]
+Model = Annotated[
+    Path | None, typer.Option("--model", metavar="FILE", help="What if the relation model were this one.")
+]
+Add = Annotated[
+    list[str] | None,
+    typer.Option("--add", metavar="TUPLE", help='What if there were this tuple: "user:ann viewer order:7".'),
+]
+Remove = Annotated[
+    list[str] | None, typer.Option("--remove", metavar="TUPLE", help="What if there were not this tuple.")
 ]

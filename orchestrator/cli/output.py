@@ -58,6 +58,14 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     return made
 
 
+def print_lines(lines: Iterable[Text]) -> None:
+    """Never wrapped, so that ids can be copied and lines searched."""
+    out = console()
+    for line in lines:
+        line.rstrip()
+        out.print(line, soft_wrap=True)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=to_jsonable_python))
 

@@ -1,7 +1,7 @@
 """A run, or one of its events, in the terminal."""
 
 import json as jsonlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -11,10 +11,18 @@ from rich.text import Text
 from counterfoil.agents.messages import Message
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.audit.explain import Saw, Why, explain
+from counterfoil.orchestrator.audit.export import is_file, read_export
 from counterfoil.orchestrator.audit.recording import Recording, Walk
 from counterfoil.orchestrator.audit.timeline import Line, answer, count, hops, line, timeline
 from counterfoil.orchestrator.cli.listing import STATUS_STYLES, summary, who
-from counterfoil.orchestrator.cli.output import compact, console, print_json, safe, signature, when
+from counterfoil.orchestrator.cli.output import (
+    compact,
+    print_json,
+    print_lines,
+    safe,
+    signature,
+    when,
+)
 from counterfoil.orchestrator.cli.sources import find_run, open_log
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.errors import BadRequest
@@ -33,11 +41,16 @@ _STYLES = {
 
 
 async def recording_of(source: str, db: str | None) -> Recording:
+    if is_file(source):
+        return read_export(source).recording
     async with open_log(db) as log:
         return await Recording.load(log, await find_run(log, source), messages=True)
 
 
 async def show_run(source: str, db: str | None, *, follow: bool, json: bool) -> None:
+    if is_file(source):
+        _show(Walk(read_export(source).recording), follow=follow, json=json)
+        return
     async with open_log(db) as log:
         run_id = await find_run(log, source)
         events, head = await log.streams.read(RUNS + run_id, trusted=False)
@@ -57,10 +70,12 @@ def _show(walk: Walk, *, follow: bool, json: bool) -> None:
         print_json({**summary(state), "agents": agents, "events": events})
         return
     if not json:
-        _print([*_heading(state), *_agents(state), *_section("Timeline")])
+        print_lines([*_heading(state), *_agents(state), *_section("Timeline")])
     _show_lines(walk, lines, json=json)
     if not json and not follow:
-        _print([Text(), Text("Add --at N for what a model saw, or for a decision's full reason.", "dim")])
+        print_lines(
+            [Text(), Text("Add --at N for what a model saw, or for a decision's full reason.", "dim")]
+        )
 
 
 def _show_lines(walk: Walk, lines: list[Line], *, json: bool) -> None:
@@ -70,7 +85,7 @@ def _show_lines(walk: Walk, lines: list[Line], *, json: bool) -> None:
         return
     names = {grant: f"{agent.name} {grant}" for grant, agent in walk.state.agents.items()}
     width = max(map(len, names.values()), default=0)
-    _print(
+    print_lines(
         Text.assemble(
             (f"{item.seq:>5} {item.at - walk.state.request.at:>+9.3f}s  ", "dim"),
             safe(names.get(item.grant or "", "").ljust(width), width=80),
@@ -85,13 +100,6 @@ def _show_lines(walk: Walk, lines: list[Line], *, json: bool) -> None:
 def _event(walk: Walk, item: Line) -> dict[str, Any]:
     event = walk.recording.events[item.seq - 1]
     return {"seq": item.seq, "at": item.at, "type": event.type, **event.model_dump(mode="json")}
-
-
-def _print(lines: Iterable[Text]) -> None:
-    out = console()
-    for text in lines:
-        text.rstrip()
-        out.print(text, soft_wrap=True)
 
 
 def _section(title: str) -> list[Text]:
@@ -155,8 +163,8 @@ async def show_event(source: str, db: str | None, seq: int, *, json: bool) -> No
         print_json(shown | ({"why": asdict(found)} if isinstance(found, Why) else {}))
         return
     agent = f", {walk.state.agents[item.grant].name} {item.grant}" if item.grant else ""
-    _print([_field("Event", f"{seq} of run {walk.state.id}: {event.type}{agent}", "bold")])
-    _print(_saw(found) if isinstance(found, Saw) else _why(found) if found else _fields(event))
+    print_lines([_field("Event", f"{seq} of run {walk.state.id}: {event.type}{agent}", "bold")])
+    print_lines(_saw(found) if isinstance(found, Saw) else _why(found) if found else _fields(event))
 
 
 def _fields(event: ev.Event) -> Iterator[Text]:

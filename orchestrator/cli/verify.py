@@ -14,7 +14,8 @@ commands = typer.Typer()
 @command
 async def verify(
     run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="Only this run, and the streams that it rests on.")
+        str | None,
+        typer.Argument(metavar="[RUN]", help="Only this run and what it rests on, or an exported file."),
     ] = None,
     jwks: Annotated[
         Path | None,
@@ -28,12 +29,18 @@ async def verify(
     json: Json = False,
 ) -> None:
     """Check that the log is as it was written, with public keys alone. Exits 1 if it is not."""
+    from counterfoil.orchestrator.audit.export import is_file
     from counterfoil.orchestrator.audit.verify import verify
     from counterfoil.orchestrator.cli import inputs
+    from counterfoil.orchestrator.cli.exported import verify_file
     from counterfoil.orchestrator.cli.findings import report
     from counterfoil.orchestrator.cli.sources import find_run, open_log
 
     keys = None if jwks is None else inputs.public_keys(jwks)
+    if run is not None and is_file(run):
+        if checkpoint is not None:
+            raise typer.BadParameter("a checkpoint covers a database, not an exported file.")
+        raise typer.Exit(0 if verify_file(run, keys, json=json) else 1)
     kept = [] if checkpoint is None else inputs.checkpoints(checkpoint)
     async with open_log(db) as log:
         run_id = None if run is None else await find_run(log, run)

@@ -1,0 +1,205 @@
+"""One run as a signed file that needs no database. A file may come from anywhere, so reading trusts nothing.
+
+Whatever is hashed is kept as text, exactly as the log has it. No editor or formatter can then change a hash
+by respelling a number or sorting keys, and the signature covers the values rather than the layout.
+"""
+
+import json
+import os
+from base64 import b64decode, b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from counterfoil import store as db
+from counterfoil.agents.messages import Frozen, Message
+from counterfoil.credentials import BadSignature, CredentialsError, Keys, UnknownKey
+from counterfoil.orchestrator.audit.changes import Changes
+from counterfoil.orchestrator.audit.explain import explain
+from counterfoil.orchestrator.audit.recording import Recording, Walk, catalogues_of
+from counterfoil.orchestrator.audit.replay import replay
+from counterfoil.orchestrator.audit.timeline import hops, line
+from counterfoil.orchestrator.audit.what_if import what_if
+from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.core.evolve import extend_history
+from counterfoil.orchestrator.core.related import moment
+from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, LogError, NotFound
+from counterfoil.orchestrator.log.codec import decode
+from counterfoil.orchestrator.log.history import History
+from counterfoil.orchestrator.log.log import Log, catalogue_digest
+from counterfoil.orchestrator.log.records import CATALOGUES, RUNS
+from counterfoil.orchestrator.log.streams import check_chain, check_seal, decode_all
+from counterfoil.relations import Graph
+from counterfoil.relations.changes import ModelSource
+from counterfoil.relations.excerpt import Excerpt, Recorder
+
+FORMAT, VERSION = "counterfoil.export", 1
+MAX_BYTES = 128 * 2**20
+
+
+class DamagedExport(LogError):
+    """The file is not as it was exported."""
+
+
+class _File(Frozen):
+    """The stored format."""
+
+    format: Literal["counterfoil.export"]
+    version: Literal[1]
+    store: str
+    run: str
+    events: list[str]
+    history: list[str]
+    """The messages of the session's earlier runs."""
+    catalogues: list[str]
+    graph: str
+    configured: str | None
+    keys: dict[str, Any]
+    signature: str = ""
+
+    def signed_text(self) -> bytes:
+        fields = self.model_dump(exclude={"signature"})
+        return f"{FORMAT}\n{json.dumps(fields, sort_keys=True, separators=(',', ':'))}".encode()
+
+
+async def export(log: Log, run_id: str, path: Path, changes: Sequence[Changes] = ()) -> None:
+    """The file also holds what the checks would read under each of `changes`."""
+    page, keys = await log.store.read(RUNS + run_id), await log.streams.keys()
+    check_seal(keys, log.store.id, RUNS + run_id, page, check_chain(RUNS + run_id, page.records, db.EMPTY))
+    # Read after the page, so that the graph and the catalogues cover it even if the run is going on.
+    recording = await Recording.load(log, run_id, messages=True, trusted=True)
+    if isinstance(recording.earlier, CounterfoilError):
+        raise recording.earlier
+    assert isinstance(recording.graphs, Graph)
+    recorder, events = Recorder(recording.graphs), decode_all(page.records)
+    watched = replace(recording, events=events, graphs=recorder)
+    replay(watched)
+    _read_through(watched, explained=True)
+    for supposed in changes:
+        what_if(watched, supposed)
+    catalogues = [(await log.store.read(CATALOGUES + name)).records[0] for name in catalogues_of(events)]
+    file = _File(
+        format="counterfoil.export",
+        version=1,
+        store=log.store.id,
+        run=run_id,
+        events=[record.body.decode() for record in page.records],
+        history=[message.model_dump_json(exclude_defaults=True) for message in recording.earlier.messages],
+        catalogues=[record.body.decode() for record in catalogues],
+        graph=recorder.excerpt().model_dump_json(),
+        configured=recording.configured and recording.configured.model_dump_json(),
+        keys=keys.jwks(),
+    )
+    signature = b64encode(keys.sign(file.signed_text())).decode()
+    data = file.model_copy(update={"signature": signature}).model_dump_json(indent=1).encode() + b"\n"
+    if len(data) > MAX_BYTES:
+        raise BadRequest(f"Run {run_id} takes more than the {MAX_BYTES >> 20} MiB that an export may hold.")
+    save(path, data, FORMAT)
+
+
+def save(path: Path, data: bytes, mark: str) -> None:
+    """Only a file that has `mark` near its start is replaced: a slip must not cost the log or its key."""
+    if path.is_file():
+        with path.open("rb") as old:
+            if (start := old.read(400)) and mark.encode() not in start:
+                raise BadRequest(f"{path} exists, and was not written by this command. Give another name.")
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(data)
+
+
+def _read_through(recording: Recording, *, explained: bool) -> None:
+    """Take every step that `show` and `view` will."""
+    walk = Walk(recording)
+    for event in walk:
+        if explained:
+            explain(walk, event)
+        walk.fold(event)
+        moment(line(walk, event).at)
+        recording.graphs.at(walk.cause.revision)
+    hops(walk.state)
+
+
+def is_file(source: str | os.PathLike[str]) -> bool:
+    """Whether this names an exported file, present or not, rather than a run."""
+    if not isinstance(source, str):
+        return True
+    return source.endswith(".json") or "/" in source or os.path.isfile(source)  # noqa: PTH113 (it never raises)
+
+
+@dataclass(frozen=True, slots=True)
+class Exported:
+    recording: Recording
+    store: str
+    head: db.Head
+    """Where the run's stream ended, to compare with the log or a checkpoint."""
+    key: str
+    """The id of the key that signed it."""
+
+
+def read_export(source: str | os.PathLike[str], trusted: Keys | None = None) -> Exported:
+    """Without `trusted`, the signature is checked against the file's own keys, which anyone can replace."""
+    path = Path(source)
+    file = _parse(path)
+    try:
+        own, signature = Keys.from_jwks(file.keys), b64decode(file.signature, validate=True)
+        (trusted or own).verify(file.signed_text(), signature)
+    except UnknownKey:
+        whose = "the keys that you gave" if trusted else "its own"
+        raise DamagedExport(f"{path} was signed by a key that is not among {whose}.") from None
+    except (BadSignature, CredentialsError, ValueError):
+        raise DamagedExport(
+            f"{path} was edited: its signature doesn't match. Restore it, or export the run again."
+        ) from None
+    try:
+        recording = _recording(file)
+        _read_through(recording, explained=False)
+    except Exception as error:  # whoever has a key of their own can sign anything
+        cause = error if isinstance(error, CounterfoilError) else f"({type(error).__name__})"
+        raise DamagedExport(f"{path} is signed, but holds no run that can be read: {cause}") from error
+    head = reduce(db.chain, (event.encode() for event in file.events), db.EMPTY)
+    return Exported(recording, file.store, head, b64encode(signature[:9], b"-_").decode())
+
+
+def _parse(path: Path) -> _File:
+    if not path.is_file():
+        raise NotFound(f"There is no file {path}. Give an exported file, or a run's id.")
+    if path.stat().st_size > MAX_BYTES:
+        raise BadRequest(f"{path} is larger than the {MAX_BYTES >> 20} MiB that an export may hold.")
+    data = path.read_bytes()
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        if FORMAT.encode() in data[:400]:
+            raise DamagedExport(f"{path} is cut short or damaged ({error}). Copy it again.") from None
+        fields = None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise BadRequest(
+            f"{path} is not an exported run. `counterfoil export` makes one; a log goes in --db."
+        )
+    if type(fields.get("version")) is int and fields["version"] > VERSION:
+        raise LogError(f"{path} is in version {fields['version']} of the format. Upgrade Counterfoil.")
+    try:
+        return _File.model_validate(fields, strict=True)
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))
+        raise DamagedExport(f"{path} was edited: {where!r:.80} is not as it was exported.") from None
+
+
+def _recording(file: _File) -> Recording:
+    events, catalogues = [decode(event.encode()) for event in file.events], {}
+    for body in map(str.encode, file.catalogues):
+        if isinstance(catalogue := decode(body), Catalogue):
+            catalogues[catalogue_digest(body)] = catalogue
+    if not catalogues.keys() >= set(catalogues_of(events)):
+        raise LogError("a catalogue is missing.")
+    messages = tuple(Message.model_validate_json(message) for message in file.history)
+    turn = sum(message.role == "assistant" for message in messages)
+    earlier = History(messages, reduce(extend_history, messages, ""), turn)
+    configured = ModelSource.model_validate_json(file.configured) if file.configured else None
+    return Recording(
+        file.run, events, catalogues, Excerpt.model_validate_json(file.graph), earlier, configured
+    )

@@ -1,0 +1,302 @@
+"""One run's calls, judged again by the real gate in a world with some changes.
+
+The run's events are folded as recorded, except that grants, offers and arguments are derived anew. Where
+the log lacks something, the retrial assumes whatever would let a call through: a denial is then certain,
+and any other verdict that rests on the assumption is "unknown".
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from counterfoil.agents.errors import ToolError
+from counterfoil.agents.specs import DELEGATE
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.audit.changes import Changes
+from counterfoil.orchestrator.audit.recording import Recording, Walk
+from counterfoil.orchestrator.audit.timeline import arguments_of
+from counterfoil.orchestrator.core.calls import authorize
+from counterfoil.orchestrator.core.delegation import root_grant
+from counterfoil.orchestrator.core.evolve import evolve
+from counterfoil.orchestrator.core.facts import Facts, Refusal
+from counterfoil.orchestrator.core.gate import TRIAL_PERMISSION, agent_gate, approver_gate, unpermitted
+from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState
+from counterfoil.orchestrator.core.turns import on_replied, take_turn
+from counterfoil.orchestrator.log.sent import freeze_delegation, parse
+from counterfoil.relations.excerpt import NotInExcerpt
+from counterfoil.relations.snapshot import Snapshot
+
+Verdict = Literal["allowed", "approval", "denied", "unknown"]
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    reason: str | None = None
+    detail: str = ""
+
+
+class Judged(NamedTuple):
+    call: CallState | None
+    """None for the run itself."""
+    arguments: dict[str, Any]
+    before: Outcome
+    after: Outcome
+
+
+ALLOWED, WAITS = Outcome("allowed"), Outcome("approval")
+
+
+def _outcome(decision: ev.Decision | Refusal | None) -> Outcome:
+    if isinstance(decision, ev.CallDenied | Refusal):
+        return Outcome("denied", decision.reason, decision.detail)
+    return WAITS if isinstance(decision, ev.ApprovalRequested) else ALLOWED
+
+
+def _outside(error: object) -> Outcome:
+    return Outcome("unknown", "not_in_export", f"{error}: export the run again, with this change given")
+
+
+class _Guessing(Snapshot):
+    """Gives the filter a set answer where an export doesn't have one."""
+
+    def __init__(self, graph: Snapshot, guess: bool) -> None:
+        super().__init__(graph.revision, graph.source, graph.reader)
+        self._guess = guess
+        self.missed: NotInExcerpt | None = None
+
+    def could(self, *question: Any, **options: Any) -> bool:
+        return self._ask(super().could, question, options)
+
+    def check_any(self, *question: Any, **options: Any) -> bool:
+        return self._ask(super().check_any, question, options)
+
+    def _ask(self, ask: Callable[..., bool], question: Iterable[Any], options: dict[str, Any]) -> bool:
+        try:
+            return ask(*question, **options)
+        except NotInExcerpt as error:
+            self.missed = error
+            return self._guess
+
+
+class _Guessed(NamedTuple):
+    """An offer that rests on a guess, and the part of it that doesn't."""
+
+    sure: ev.ToolsOffered
+    revision: int
+    outcome: Outcome
+
+
+class Retrial:
+    def __init__(self, recording: Recording, changes: Changes) -> None:
+        self.walk = Walk(recording, changes.facts_for(recording))
+        self._changes, self._state, self._known = changes, self.walk.state, changes.permissions(recording)
+        self._settled: dict[str, Outcome] = {}
+        """By grant or call: a denial or a doubt, which holds for all that comes under it."""
+        self._guessed: dict[str, _Guessed] = {}
+        self._unasked: set[str] = set()
+        request = recording.request
+        if request.sourced and changes.code and changes.code.runs(recording):
+            asked = recording.catalogues[request.catalogue].permissions(request.agent)
+            self._unasked = set(changes.code.catalogue.permissions(request.agent) - asked)
+        self._state.user = request.user and changes.user(request.user, self._known, self._unasked)
+
+    def __iter__(self) -> Iterator[Judged]:
+        walk, state = self.walk, self._state
+        for event in walk:
+            match event:
+                case ev.GrantIssued(call=None) | ev.RunEnded(reason="forbidden"):
+                    yield self._admit(event)
+                case ev.ModelRequested():
+                    self._offer(state.agents[event.grant])
+                case ev.ModelReplied():
+                    walk.fold(event)
+                    self._screen(event)
+                case ev.RunResumed():  # today's grants may have deadlines where the recorded had none
+                    walk.fold(event)
+                    evolve(state, ev.DeadlinesShifted(seconds=max(0, state.idle_seconds)))
+                case ev.DeadlinesShifted():
+                    walk.fold(ev.DeadlinesShifted(seconds=0))
+                case ev.CallDenied(reason="approval_expired"):
+                    call = state.calls[event.call]
+                    lapsed = (call.expires_at or 0) <= state.now
+                    yield Judged(
+                        call, arguments_of(call), _outcome(event), _outcome(event) if lapsed else WAITS
+                    )
+                case ev.ApprovalGranted() | ev.ApprovalRefused() | ev.CallDenied(reason="rejected"):
+                    yield self._answer(state.calls[event.call], event)
+                case ev.CallAllowed() | ev.CallDenied() | ev.ApprovalRequested() | ev.GrantIssued():
+                    yield self._call(state.calls[event.call or ""], event)
+
+    def _admit(self, event: ev.GrantIssued | ev.RunEnded) -> Judged:
+        state, facts, request = self._state, self.walk.facts, self._state.request
+        before = (
+            Outcome("denied", event.reason, event.message or "")
+            if isinstance(event, ev.RunEnded)
+            else ALLOWED
+        )
+        if (spec := facts.catalogue.agents.get(request.agent)) is None:
+            after = Outcome("denied", "agent_changed", f"{request.agent} no longer exists")
+        else:
+            lookups = self._changes.lookups(request.lookups)
+            trial = unpermitted(state.user, TRIAL_PERMISSION) if request.trial else None
+            after = self._ask(lambda: trial or agent_gate(state, spec, facts, lookups), before)
+            after = self._unless_asked(after, [spec.permission])
+            if isinstance(event, ev.GrantIssued):
+                self.walk.fold(ev.GrantIssued(grant=root_grant(state, facts.catalogue)))
+        if after != ALLOWED:
+            self._settled[ROOT] = after
+        return Judged(None, {}, before, after)
+
+    def _ask(self, judge: Callable[[], ev.Decision | Refusal | None], before: Outcome) -> Outcome:
+        try:
+            after = _outcome(judge())
+        except NotInExcerpt as error:
+            return _outside(error)
+        # A lookup that ran and failed is a denial that stands. An entry agent's is known only by its message.
+        if after.reason == "host_unavailable" and after.detail not in before.detail:
+            return Outcome("unknown", "no_lookup", "it needs a lookup that did not run then")
+        return after
+
+    def _unless_asked(self, after: Outcome, permissions: Iterable[str | None]) -> Outcome:
+        if after.verdict != "denied" and (unasked := sorted(filter(None, self._unasked & {*permissions}))):
+            return Outcome(
+                "unknown", "not_asked", f"the permission source was never asked about {unasked[0]}"
+            )
+        return after
+
+    def _inherited(self, agent: AgentState, verdict: Verdict) -> Outcome | None:
+        found = (self._settled.get(holder.grant.id) for holder in agent.lineage())
+        return next((outcome for outcome in found if outcome and outcome.verdict == verdict), None)
+
+    def _guessing(self, guess: bool) -> tuple[Facts, _Guessing]:
+        graph = _Guessing(self.walk.facts.graph, guess)
+        return replace(self.walk.facts, graph=graph, maybe={}), graph
+
+    def _offer(self, agent: AgentState) -> None:
+        if self._inherited(agent, "denied"):
+            return
+        (facts, graph), grant = self._guessing(True), agent.grant.id
+        agent.offer = None  # so that the turn begins with the filter's result
+        self._guessed.pop(grant, None)
+        offer = next(take_turn(self._state, agent, facts))
+        if isinstance(offer, ev.AgentEnded):
+            self._settled[grant] = Outcome("denied", offer.reason, offer.message or "")
+        elif isinstance(offer, ev.ToolsOffered):
+            if graph.missed:
+                sure = next(take_turn(self._state, agent, self._guessing(False)[0]))
+                assert isinstance(sure, ev.ToolsOffered)
+                self._guessed[grant] = _Guessed(sure, graph.revision, _outside(graph.missed))
+            agent.offer = offer
+
+    def _screen(self, event: ev.ModelReplied) -> None:
+        if not self._inherited(self._state.agents[event.grant], "denied"):
+            for decision in on_replied(self._state, event, self._guessing(True)[0]):
+                if isinstance(decision, ev.CallDenied):
+                    self._settled[decision.call] = _outcome(decision)
+
+    def _call(self, call: CallState, event: ev.Decision) -> Judged:
+        cause, before, arguments = self.walk.cause, _outcome(event), arguments_of(call)
+        prepared = cause if isinstance(cause, ev.CallPrepared) and cause.call == call.id else None
+        by_gate = not prepared.unanswered if prepared else isinstance(cause, ev.ModelReplied)
+        if not by_gate or before.reason in ("expired", "token"):  # it was overtaken, and no rule judged it
+            return Judged(call, arguments, before, before)
+        derived: list[ev.Decision] = []
+
+        def judge() -> ev.Decision:
+            lookups = self._changes.lookups(prepared.lookups) if prepared else {}
+            derived.append(authorize(self._state, call, self.walk.facts, lookups))
+            return derived[0]
+
+        after = self._barred(call) or self._coerce(call, prepared) or self._ask(judge, before)
+        if after.verdict in ("allowed", "approval"):
+            after = self._doubt(call) or self._unless_asked(after, self._needed(call))
+        if derived and type(derived[0]) is type(event) and not isinstance(event, ev.CallDenied):
+            self.walk.fold(derived[0])
+        if isinstance(event, ev.GrantIssued) and after != ALLOWED:
+            detail = f"the delegation to {event.grant.agent} is {after.verdict}: {after.detail}"
+            self._settled[event.grant.id] = after._replace(detail=detail)
+        return Judged(call, arguments, before, after)
+
+    def _barred(self, call: CallState) -> Outcome | None:
+        if outcome := self._inherited(call.agent, "denied") or self._settled.get(call.id):
+            return outcome
+        for grant in (agent.grant for agent in call.agent.lineage()):
+            if grant.expires_at is not None and grant.expires_at <= self._state.active_at:
+                return Outcome("denied", "expired", f"grant {grant.id} has expired")
+        return None
+
+    def _coerce(self, call: CallState, prepared: ev.CallPrepared | None) -> Outcome | None:
+        """Give the call the arguments that it would be checked on, or else the denial."""
+        code = self._changes.code
+        if prepared and not code:
+            problem = Outcome("denied", "invalid_arguments", prepared.problem or "")
+            return problem if call.arguments is None else None
+        try:
+            sent = parse(call.raw, self.walk.facts.catalogue.limits.max_nesting)
+            if call.tool == DELEGATE:
+                call.arguments = freeze_delegation(sent)
+            else:
+                call.arguments = code.toolkit.tools[call.tool].freeze(sent) if code else sent
+        except Exception as error:  # a tool's own validator may raise anything, and the call is then denied
+            detail = str(error.message) if isinstance(error, ToolError) else repr(error)
+            return Outcome("denied", "invalid_arguments", detail)
+        return None
+
+    def _doubt(self, call: CallState) -> Outcome | None:
+        if guessed := self._guessed.get(call.agent.grant.id):
+            if call.tool == DELEGATE:
+                shown = (call.arguments or {})["agent"] in guessed.sure.delegates
+            else:  # a check that passes shows that the filter would have, on the same graph
+                shown = call.tool in guessed.sure.tools or guessed.revision == self.walk.cause.revision
+            if not shown:
+                return guessed.outcome
+        return self._inherited(call.agent, "unknown")
+
+    def _needed(self, call: CallState) -> list[str | None]:
+        """The permissions without which a call that passed would not have."""
+        catalogue, arguments, offer = self.walk.facts.catalogue, call.arguments or {}, call.agent.offer
+        if call.tool != DELEGATE:
+            return [catalogue.tools[call.tool].permission]
+        named = [
+            catalogue.tools[name].permission for name in arguments.get("tools", ()) if name in catalogue.tools
+        ]
+        usable = (
+            [catalogue.tools[name].permission for name in offer.delegates[arguments["agent"]]]
+            if offer
+            else []
+        )
+        # A sub-agent is on offer for as long as one of its tools is.
+        return [
+            catalogue.agents[arguments["agent"]].permission,
+            *named,
+            *(usable if {*usable} <= self._unasked else ()),
+        ]
+
+    def _answer(self, call: CallState, event: ev.Decision) -> Judged:
+        """An answer that the rules refuse leaves the call waiting."""
+        state, facts, answer = self._state, self.walk.facts, call.answer
+        assert answer
+        before = (
+            Outcome("approval", event.reason, event.detail)
+            if isinstance(event, ev.ApprovalRefused)
+            else _outcome(event)
+        )
+        tool = facts.catalogue.tools.get(call.tool)
+        if not (rule := tool and tool.approval):  # the call has flipped already, at its first check
+            return Judged(call, arguments_of(call), before, before)
+        asked = self.walk.recording.catalogues[state.catalogue].tools[call.tool].approval
+        unasked = state.request.sourced and asked and asked.permission != rule.permission
+        by = self._changes.user(answer.by, self._known, [rule.permission] if unasked else [])
+        lookups = self._changes.lookups(answer.lookups)
+        after = self._ask(lambda: approver_gate(state, call, rule, by, facts, state.now, lookups), before)
+        if (call.expires_at or 0) <= state.now:
+            after = Outcome("denied", "approval_expired", "the answer comes too late")
+        elif after.verdict == "denied":
+            after = Outcome("approval", after.reason, f"{by.id} may not answer: {after.detail}")
+        elif after == ALLOWED and unasked:
+            after = Outcome(
+                "unknown", "not_asked", f"the host was never asked if {by.id} holds {rule.permission}"
+            )
+        elif after == ALLOWED and not answer.approved:
+            after = Outcome("denied", "rejected", f"{by.id} rejected it")
+        return Judged(call, arguments_of(call), before, after)

@@ -1,0 +1,108 @@
+// The selected event: why it went as it did, and what the model saw.
+
+const LAST_MESSAGES = 4, MORE_MESSAGES = 200, LONG_TEXT = 3000;
+
+// A long text would hold up every key press, so its rest waits until it is asked for.
+function text(name, content) {
+  if (content.length <= LONG_TEXT) return el(name, content);
+  const more = el("button.more", `Show all ${count(content.length, "character")}`);
+  const node = el(name, content.slice(0, LONG_TEXT) + "… ", more);
+  more.onclick = () => fill(node, content);
+  return node;
+}
+
+function fold(summary, content, open = false) {
+  const node = el("details", el("summary", summary));
+  const expand = () => node.children.length === 1 && node.append(el("div", content()));
+  node.ontoggle = expand;
+  if (open) expand((node.open = true));
+  return node;
+}
+
+const section = (title, ...content) => el("section", el("h3", title), content);
+const mark = (passed) => (passed === null ? el("b.mark", "–") : passed ? el("b.mark.yes", "✓") : el("b.mark.no", "✕"));
+const check = (passed, name, ...content) => el("div.check", mark(passed), el("span.name", name), el("div", content));
+
+function whyOf(why) {
+  const pairs = why.arguments.map(([name, value], index) => [index && ", ", el("span.dim", name + "="), text("span", value)]);
+  const narrowed = ["scope", "constraint", "budget", "depth"].includes(why.reason);
+  const related = why.relations.length ? why.relations.at(-1).allowed : why.reason === "relation" ? false : null;
+  return [
+    el("div.call", why.tool ?? "run", "(", pairs, ")"),
+    why.reason && el("div.verdict", el("b", why.reason), text("span", why.detail),
+      why.told && el("small", "The model was told: ", why.told)),
+    el("div.checks",
+      check(why.permission ? why.held : null, "Permission",
+        why.permission ? [why.user ?? "nobody", why.held ? " holds " : " lacks ", el("code", why.permission)] : "none is needed"),
+      why.grants.length && check(!narrowed && why.grants.at(-1).holds, "Grants", el("div.chain", why.grants.map((grant, index) => [
+        index && el("span.dim", "→"),
+        el(grant.holds ? "span.chip" : "span.chip.denied", grant.agent, el("small", grant.grant),
+          !grant.holds && " lacks it", grant.limits.map((limit) => el("em", limit))),
+      ]))),
+      why.approval && check(why.verdict === "needs approval" ? null : true, "Approval", why.approval),
+      why.requires.length && check(related, "Relation", el("code", why.requires.join(", ")),
+        el("span.dim", why.checks ? ` at revision ${why.revision}` : " was not checked on these arguments"),
+        why.checks > why.relations.length && el("span.dim", `; the last ${why.relations.length} of ${why.checks} checks`))),
+    why.relations.map((proof) => el("figure", picture(proof), fold("Proof as text", () => el("pre", proof.text)))),
+  ];
+}
+
+function messageOf(message) {
+  return el("div.message." + message.role, el("span.role", message.role), el("div",
+    message.reasoning && text("p.reasoning", message.reasoning),
+    message.text && text(message.role === "tool" ? "pre" : "p", message.text),
+    message.calls.map((call) => text("pre.asks", call))));
+}
+
+function messagesOf(saw, agent) {
+  const all = [...earlier.slice(earlier.length - saw.earlier), ...agent.messages.slice(0, saw.own)];
+  const node = el("div.messages");
+  function showFrom(first) {
+    const more = el("button.more", `${count(first, "earlier message")}…`);
+    more.onclick = () => showFrom(Math.max(0, first - MORE_MESSAGES));
+    fill(node, first && more, all.slice(first).map(messageOf));
+  }
+  showFrom(Math.max(0, all.length - LAST_MESSAGES));
+  return node;
+}
+
+function sawOf(request) {
+  const { saw } = request, [shown, hidden] = [saw.tools, saw.hidden].map((list) => pool[list].map((item) => pool[item]));
+  const tools = () => [
+    shown.map(([name, description, schema]) =>
+      fold([mark(true), el("code", name), el("span.dim", description)], () => [text("p", description), text("pre", schema)])),
+    hidden.map(([kind, name, reason, detail]) =>
+      el("div.hidden", mark(false), el("div", kind === "agent" && "agent ", el("code", name), el("div.dim", `${reason}: ${detail}`)))),
+  ];
+  const tally = `${shown.length} shown, ${hidden.length} hidden`;
+  return [
+    section(["What the model saw", link("a", request, "request #" + request.seq)],
+      saw.missing && el("p.dim", "The session's earlier messages are missing here. ", saw.missing),
+      pool[saw.instructions] && el("div.message", el("span.role", "system"), text("p", pool[saw.instructions])),
+      messagesOf(saw, agentOf.get(request.grant)),
+      pool[saw.schema] && fold("The answer's schema", () => text("pre", pool[saw.schema]))),
+    section(["Tools", el("span", tally)],
+      el("div.tools", shown.length + hidden.length > 12 ? fold("List them", tools) : tools())),
+  ];
+}
+
+function showDetail(event) {
+  const agent = agentOf.get(event.grant), same = event.call ? events.filter((other) => other.call === event.call) : [];
+  const until = (same[0] ?? event).seq, forward = event.type === "tools.offered";
+  const request = agent && (forward
+    ? events.find((other) => other.saw && other.grant === event.grant && other.seq > until)
+    : events.findLast((other) => other.saw && other.grant === event.grant && other.seq <= until));
+  const told = event.why || event.saw || "reply" in event;
+  const body = el("div.body",
+    event.why && section([], whyOf(event.why)),
+    "reply" in event && section([], messageOf(agent.messages[event.reply])),
+    !told && event.text && section([], el("p", event.text)),
+    !told && section("As recorded", text("pre", event.raw)),
+    request && sawOf(request),
+    same.length > 1 && section("This call", el("div.chain", same.map((other) => link("a.chip", other, other.title, el("small", "#" + other.seq))))),
+    told && section([], fold("As recorded", () => text("pre", event.raw))));
+  fill(byId("detail"),
+    el("div.head", el("h2.badge." + event.tone, event.title), agent && el("span.who", agent.agent, el("small", agent.grant)),
+      el("time", clock(event.at)), link("a", event, "#" + event.seq)),
+    body);
+}

@@ -1,0 +1,40 @@
+"use strict";
+// A run's text reaches the page through `fill` alone, and only ever as text nodes.
+
+const byId = (id) => document.getElementById(id);
+const { run, agents, history: earlier, events, pool } = JSON.parse(byId("data").textContent);
+const agentOf = new Map(agents.map((agent, lane) => [agent.grant, Object.assign(agent, { lane })]));
+
+// Control characters, and those that reorder or hide what is around them.
+const UNSAFE = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]/g;
+const visible = (text) => text.replace(UNSAFE, (c) => "\\u" + c.charCodeAt(0).toString(16).padStart(4, "0"));
+
+function fill(node, ...children) {
+  node.replaceChildren();
+  for (const child of children.flat(Infinity)) {
+    if (child instanceof Node) node.append(child);
+    else if (child) node.append(visible(String(child)));
+  }
+  return node;
+}
+
+// el("span.chip.denied", ...children)
+function el(name, ...children) {
+  const [tag, ...classes] = name.split(".");
+  const node = document.createElement(tag);
+  node.className = classes.join(" ");
+  return fill(node, children);
+}
+
+function link(name, event, ...children) {
+  return Object.assign(el(name, children), { href: "#e" + event.seq });
+}
+
+const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const clock = (at) => new Date(Math.round(at * 1000)).toISOString().replace("T", " ");
+
+function duration(seconds) {
+  const units = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"], [0.001, "ms"]];
+  const [size, unit] = units.find(([size]) => seconds >= size) ?? units.at(-1);
+  return `${+(seconds / size).toFixed(unit === "ms" ? 1 : 2)} ${unit}`;
+}

@@ -1,0 +1,134 @@
+// The heading, the delegation tree and the list of events, and how a selection moves among them.
+
+const ROW_HEIGHT = 27;
+const list = byId("list"), search = byId("search"), routine = byId("routine");
+const denials = events.filter((event) => event.tone === "denied");
+const lanes = makeLanes(select);
+let listed = [], selected = events[0], onlyAgent = null;
+
+function showHeading() {
+  document.title = visible(`Run ${run.id} · Counterfoil`);
+  fill(byId("run"), run.id);
+  const tone = { completed: "allowed", failed: "denied", cancelled: "denied" }[run.status] ?? "waiting";
+  fill(byId("status"), el("span.badge." + tone, run.status),
+    run.trial && el("span.badge.waiting", "trial"),
+    run.unknown && el("span.badge.waiting", `${count(run.unknown, "outcome")} unknown`));
+  const facts = [
+    run.user ?? "no user", run.tenant !== "default" && "tenant " + run.tenant, run.session && "session " + run.session,
+    clock(events[0].at).slice(0, 19) + " UTC", duration(events.at(-1).at - events[0].at),
+    count(run.calls, "call"), run.tokens && count(run.tokens, "token"),
+  ];
+  fill(byId("facts"), facts.filter(Boolean).map((fact) => el("span", fact)));
+  const said = [["Prompt", run.prompt], [run.status === "completed" ? "Answer" : "Error", run.answer], ["Trial", run.trial]];
+  fill(byId("exchange"), said.map(([name, words]) => words && [el("dt", name), el("dd", words.slice(0, 1000))]));
+}
+
+function showTree() {
+  fill(byId("tree"), agents.length ? [] : el("p.dim", "No agent was started."), agents.map((agent) => {
+    const denied = denials.filter((event) => event.grant === agent.grant).length;
+    const state = agent.outcome === "finished" ? "" : ` · ${agent.outcome ?? "at work"}`;
+    const hop = el(agent.parent ? "button.hop.child" : "button.hop",
+      el("span.who", agent.agent, el("small", agent.grant), denied && el("span.badge.denied", denied + " denied")),
+      el("span.dim", `holds ${count(agent.tools, "tool")}${state}`),
+      agent.gave_up.map((phrase) => el("span.gave", phrase)));
+    hop.style.marginLeft = Math.min(agent.level, 6) * 12 + "px";
+    hop.title = "List only this agent's events";
+    hop.onclick = () => filter((onlyAgent = onlyAgent === agent ? null : agent));
+    return (agent.button = hop);
+  }));
+}
+
+function filter() {
+  const wanted = search.value.trim().toLowerCase();
+  const words = (event) =>
+    (event.words ??= [event.title, event.type, agentOf.get(event.grant)?.agent, event.text, event.raw].join("\n").toLowerCase());
+  listed = events.filter((event) =>
+    (routine.checked || event.tone !== "routine") &&
+    (!onlyAgent || event.grant === onlyAgent.grant) &&
+    (!wanted || words(event).includes(wanted)));
+  agents.forEach((agent) => (agent.button.ariaPressed = agent === onlyAgent));
+  fill(byId("matches"), wanted || onlyAgent ? `${listed.length.toLocaleString("en")} found` : "");
+  byId("rows").style.height = listed.length * ROW_HEIGHT + "px";
+  showRows();
+}
+
+// Only the rows in view exist.
+function showRows() {
+  const first = Math.max(0, Math.floor(list.scrollTop / ROW_HEIGHT) - 5);
+  const rows = listed.slice(first, first + Math.ceil(list.clientHeight / ROW_HEIGHT) + 10).map((event, index) => {
+    const row = link("a.row." + event.tone, event, el("span.seq", event.seq), el("span.agent", agentOf.get(event.grant)?.agent),
+      el("span.title", event.title), el("span.text", event.text));
+    row.style.top = (first + index) * ROW_HEIGHT + "px";
+    row.tabIndex = -1;
+    row.ariaCurrent = event === selected;
+    return row;
+  });
+  fill(byId("rows"), listed.length ? rows : el("p.dim", "No event matches."));
+}
+
+function select(event) {
+  if (!event) return;
+  selected = event;
+  if (!listed.includes(event)) {
+    [search.value, onlyAgent] = ["", null];
+    routine.checked ||= event.tone === "routine";
+    filter();
+  }
+  const top = listed.indexOf(event) * ROW_HEIGHT, beyond = top + ROW_HEIGHT - list.clientHeight;
+  const inView = Math.max(Math.min(list.scrollTop, top), beyond);
+  list.scrollTop = Math.abs(inView - list.scrollTop) > ROW_HEIGHT ? (top + beyond) / 2 : inView;
+  const position = denials.indexOf(event) + 1;
+  fill(byId("denials"), position ? `Denial ${position} of ${denials.length}` : count(denials.length, "denial"), el("kbd", "n"));
+  history.replaceState(null, "", "#e" + event.seq);
+  showRows();
+  showDetail(event);
+  lanes.show(event);
+}
+
+const after = (among) => among.find((event) => event.seq > selected.seq);
+const before = (among) => among.findLast((event) => event.seq < selected.seq);
+const linked = () => events[/^#e(\d+)$/.exec(location.hash)?.[1] - 1];
+
+function switchTheme() {
+  const root = document.documentElement, dark = matchMedia("(prefers-color-scheme: dark)").matches;
+  root.style.colorScheme = (root.style.colorScheme ? root.style.colorScheme === "dark" : dark) ? "light" : "dark";
+  lanes.draw();
+}
+
+const KEYS = new Map(Object.entries({
+  j: () => select(after(listed)),
+  k: () => select(before(listed)),
+  ArrowDown: () => select(after(listed)),
+  ArrowUp: () => select(before(listed)),
+  n: () => select(after(denials) ?? denials[0]),
+  p: () => select(before(denials) ?? denials.at(-1)),
+  t: switchTheme,
+  "/": () => search.select(),
+  Escape: () => filter(([search.value, onlyAgent] = ["", null])),
+}));
+
+document.onkeydown = (press) => {
+  if (press.ctrlKey || press.metaKey || press.altKey || press.isComposing) return;
+  if (press.target === search) {
+    if (press.key === "Enter") select(after(listed) ?? listed[0]);
+    if (press.key === "Enter" || press.key === "Escape") list.focus();
+    if (press.key !== "Escape") return;
+  }
+  if (!KEYS.has(press.key)) return;
+  press.preventDefault();
+  KEYS.get(press.key)();
+};
+search.oninput = () => filter((list.scrollTop = 0));
+routine.onchange = filter;
+list.onscroll = showRows;
+window.onresize = showRows;
+window.onhashchange = () => select(linked());
+matchMedia("(prefers-color-scheme: dark)").onchange = lanes.draw;
+byId("theme").onclick = switchTheme;
+Object.assign(byId("denials"), { onclick: KEYS.get("n"), disabled: !denials.length });
+
+showHeading();
+showTree();
+lanes.draw();
+filter();
+select(linked() ?? denials[0] ?? events[0]);
