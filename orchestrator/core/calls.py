@@ -58,9 +58,8 @@ def authorize(state: State, call: CallState, facts: Facts, lookups: ev.Lookups) 
         return unsupported(call, "agent", grant)
     tool = facts.catalogue.tools.get(call.tool)
     if tool is None or tool.name not in facts.catalogue.own_tools[call.agent.name]:
-        return unsupported(
-            call, "tool", Refusal("unknown_tool", f"{call.agent.name} no longer has this tool")
-        )
+        gone = Refusal("unknown_tool", f"{call.agent.name} no longer has this tool")
+        return deny(call, gone, facts) if call.attempts else unsupported(call, "tool", gone)
     if refusal := gate(state, call.agent, tool, facts, call, lookups):
         return deny(call, refusal, facts)
     if tool.approval and not call.approved and not _exempt(call, tool):

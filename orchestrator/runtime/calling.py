@@ -66,9 +66,10 @@ class Calling:
 
     async def _confirm(self, state: State, permission: str | None) -> dict[str, Any]:
         """The host's word on a permission that the user had when the run began."""
-        if not (self._host.source and permission and state.user and state.user.has(permission)):
+        user = state.request.user  # what `state.user` has lost may be unsaved, and come back in a conflict
+        if not (self._host.source and permission and user and user.has(permission)):
             return {}
-        user = await self._host.held(state.user, frozenset([permission]))
+        user = await self._host.held(user, frozenset([permission]))
         if user is None:
             return {"unanswered": True}
         return {} if user.has(permission) else {"withheld": (permission,)}

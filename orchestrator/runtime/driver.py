@@ -57,6 +57,7 @@ class Driver:
         self._published = journal.head.seq
         self._wake = asyncio.Event()
         self._stale = self._took_over = False
+        self._found_abandoned = journal.state.abandoned
         self._stop: Stop | None = None
         self._failure: BaseException | None = None
 
@@ -94,7 +95,8 @@ class Driver:
         state = self.journal.state
         if self._took_over:
             return state.status != "running" or state.fence != self.fence
-        return state.ending is not None or state.fence >= self.fence
+        caller_left = state.abandoned and not self._found_abandoned  # in a fleet, from another process
+        return state.ending is not None or state.fence >= self.fence or caller_left
 
     async def _step(self) -> None:
         """Decide everything that is due, in one commit."""
@@ -120,7 +122,8 @@ class Driver:
             except db.Conflict:
                 self._stale, self._inbox, batch = True, batch + self._inbox, []
                 continue
-            self._took_over = self._took_over or self.journal.state.fence == self.fence
+            # A rival may have logged the same fence, so only this driver's own append counts.
+            self._took_over = self._took_over or (bool(batch) and self.journal.state.fence == self.fence)
             break
         if self._spans:
             self._spans.saved()
@@ -134,6 +137,8 @@ class Driver:
         late = self._is_late(event)
         if not late and (state.ending or (draft.job and draft.job not in state.jobs)):
             return
+        if isinstance(event, ev.RunStarted) and state.start:  # a driver with a lower fence was quicker
+            event = ev.RunResumed(fence=event.fence, catalogue=event.catalogue)
         if isinstance(event, ev.CallPrepared):
             token = self._wallet.verified(state, state.calls[event.call].agent, now)
             event = event.model_copy(update={"token": token})
