@@ -1,0 +1,77 @@
+"""python -m tests.simulator [--seeds N | --seed N | --teeth]"""
+
+import argparse
+import sys
+import time
+from collections import Counter
+
+from tests.simulator.naive import Violation
+from tests.simulator.simulation import Simulation
+
+
+def sweep(seeds):
+    seen, failures, began = Counter(), 0, time.process_time()
+    for seed in seeds:
+        try:
+            seen += Simulation(seed).run().seen
+        except Violation as violation:
+            failures += 1
+            print(f"seed {seed}: {violation}", flush=True)
+        except Exception as error:
+            error.add_note(f"This was seed {seed}.")
+            raise
+    for situation, count in sorted(seen.items()):
+        print(f"{count:>9,}  {situation}")
+    print(f"{len(seeds):,} seeds, {failures} failed, {time.process_time() - began:.0f} s of CPU")
+    return not failures
+
+
+def tell(seed):
+    simulation = Simulation(seed)
+    try:
+        simulation.run()
+        verdict = None
+    except Violation as violation:
+        verdict = violation
+    finally:
+        for fact in simulation.trace:
+            details = dict(list(vars(fact).items())[5:])
+            events, request = details.pop("events", ()), details.pop("request", None)
+            if request:
+                details |= {"turn": request.turn, "tools": [tool.name for tool in request.tools]}
+            print(f"{fact.tick:>4} {fact.time:8.4f} {fact.process} {fact.kind} {details}")
+            for event in events:
+                print(f"{'':18}{event}")
+    print(f"seed {seed}: {verdict or 'passed'}; digest {simulation.digest()}")
+    return not verdict
+
+
+def bite(seeds):
+    from tests.simulator.teeth import MUTATIONS, first_failure
+
+    caught = 0
+    for mutation in MUTATIONS:
+        seed, violation = first_failure(mutation, seeds)
+        caught += violation is not None
+        outcome = f"seed {seed}, {violation.checker}" if violation else "NOT CAUGHT"
+        print(f"{mutation.checker:<9} {mutation.name:<62} {outcome}", flush=True)
+    print(f"{caught} of {len(MUTATIONS)} caught")
+    return caught == len(MUTATIONS)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulator")
+    parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run (1000)")
+    parser.add_argument("--first", type=int, default=0, help="the seed to begin with (0)")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--seed", type=int, help="run this one seed, and print all that happens in it")
+    mode.add_argument("--teeth", action="store_true", help="break the code in each listed way, in memory")
+    options = parser.parse_args()
+    seeds = range(options.first, options.first + options.seeds)
+    if options.seed is not None:
+        return tell(options.seed)
+    return bite(seeds) if options.teeth else sweep(seeds)
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

@@ -1,0 +1,301 @@
+"""The user code of a simulated application: models, tools and the host. Each notes what it really saw."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from counterfoil.agents import Agent, Approval, Related, ToolCall, ToolContext, ToolError, current_user, tool
+from counterfoil.agents.messages import ModelError, ModelReply, Usage
+from counterfoil.credentials import Range, Scope
+from counterfoil.store import StoreError
+from tests.simulator import scenario as sc
+
+CALLER = ContextVar("caller", default=None)
+"""Set by everyone who calls the orchestrator. No tool may see it."""
+
+PEM = (
+    ec.generate_private_key(ec.SECP256R1())
+    .private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    .decode()
+)
+BETA = Related("enabled", "feature:beta")
+FOR_EVER = 10**6
+
+
+def agents_of(process):
+    return [
+        Agent(
+            plan.name,
+            model=RandomModel(process),
+            instructions=_instructions if plan.personal else "Work.",
+            tools=[_tool(process.code.tools[name]) for name in plan.tools],
+            delegates=plan.delegates,
+            permission=plan.permission,
+            requires=BETA if plan.feature else None,
+            scope=None if plan.scope is None else Scope.model_validate(plan.scope),
+        )
+        for plan in process.code.agents.values()
+    ]
+
+
+def _instructions(user, context):
+    return f"Work for {user and user.id} of {user and user.tenant}."
+
+
+class RandomModel:
+    def __init__(self, process):
+        self.process, self.sim, self.rng = process, process.sim, process.sim.rng
+
+    async def reply(self, request, emit):
+        sim, rng = self.sim, self.rng
+        await self.process.alive()
+        run, grant = request.conversation.split("/")
+        asked = sim.note("request", self.process, run=run, grant=grant, request=request)
+        sim.replies[run] += 1
+        if sim.fault("crash_in_model"):
+            await self.process.crash()
+        await asyncio.sleep(sim.delay())
+        if sim.fault("model_error"):
+            await self._fail()
+        busy = sim.replies[run] <= sim.replies_per_run and rng.random() < (0.92 if grant == "g1" else 0.75)
+        calls = [self._call(request) for _ in range(rng.choice([1, 1, 2, 2, 3, 4]) if busy else 0)]
+        stop = rng.choice(["length", "length", "refusal"]) if self._misbehaves(0.2) else "done"
+        if calls and sim.fault("meddling"):
+            await sim.people.meddle(run, grant, calls[0][1])
+        await self.process.alive()
+        meanings = [(call.name, meaning) for call, meaning in calls]
+        replied = sim.note("reply", self.process, asked=asked.tick, calls=meanings, stop=stop)
+        if emit:
+            emit("text", "Working.")
+        return ModelReply(
+            text="Working.",
+            reasoning=str(replied.tick),
+            calls=tuple(call for call, _ in calls),
+            stop=stop,
+            usage=Usage(input_tokens=7, output_tokens=3),
+        )
+
+    async def _fail(self):
+        how = self.rng.choice(["busy", "busy", "busy", "later", "hang", "fatal", "bug"])
+        if how == "hang":
+            await asyncio.sleep(FOR_EVER)
+        if how == "bug":
+            raise KeyError("choices")
+        raise ModelError(how, retryable=how != "fatal", retry_after=0.1 if how == "later" else None)
+
+    def _misbehaves(self, weight=1):
+        return self.rng.random() < self.sim.rates.misbehaviour * weight
+
+    def _call(self, request):
+        """A call, and the arguments that it means: None if they are broken."""
+        rng, shown = self.rng, {definition.name: definition for definition in request.tools}
+        if not shown or self._misbehaves(0.7):
+            name = rng.choice([*(plan.name for plan in sc.TOOLS), "delegate", "drop_tables"])
+        else:
+            name = "delegate" if "delegate" in shown and rng.random() < 0.25 else rng.choice(list(shown))
+        if name == "delegate":
+            sent = meaning = self._delegation(request, shown.get(name))
+        else:
+            sent, meaning = self._arguments(name, shown.get(name))
+        text = json.dumps(sent)
+        if self._misbehaves(0.4):
+            wrong = [{**sent, "sudo": True}, *({**sent, key: True} for key in sent), [sent]]
+            text, meaning = rng.choice([text[:-1], *map(json.dumps, wrong)]), None
+        return ToolCall(name=name, arguments=text, id=rng.choice(["call_1", "g1-1-1", None])), meaning
+
+    def _arguments(self, name, definition):
+        rng, meaning = self.rng, {}
+        for argument in next((plan.arguments for plan in sc.TOOLS if plan.name == name), ()):
+            if argument == "orders":
+                meaning[argument] = rng.sample(sc.VALUES["order_id"], 2)
+                continue
+            schema = definition.parameters["properties"][argument] if definition else {}
+            meaning[argument] = rng.choice((rng.random() < 0.5 and schema.get("enum")) or sc.VALUES[argument])
+        sent = dict(meaning)
+        if "order_id" in sent and rng.random() < 0.3:
+            sent["order_id"] = rng.choice(["{}", " {} "]).format(sent["order_id"])
+        if name == "annotate" and rng.random() < 0.2:
+            sent, meaning = {}, {"order_id": 1}
+        return sent, meaning
+
+    def _delegation(self, request, definition):
+        rng, code = self.rng, self.process.code
+        honest = definition and not self._misbehaves(1.5)
+        names = definition.parameters["properties"]["agent"]["enum"] if honest else [*code.agents, "nobody"]
+        tools = [t for t in sc.TOOLS if not honest or f"{t.name}(" in definition.description]
+        task = f"Task {len(self.sim.trace)} of {request.conversation}"
+        return {"agent": rng.choice(names), "task": task, **sc.random_scope(rng, tools)}
+
+
+# A tool is built once for all seeds, and finds its process in `ctx.deps`.
+
+
+async def ping(ctx: ToolContext) -> str:
+    return await _work(ctx, "ping", {})
+
+
+async def get_order(order_id: int, ctx: ToolContext) -> str:
+    return await _work(ctx, "get_order", {"order_id": order_id})
+
+
+async def compare(orders: list[int], ctx: ToolContext) -> str:
+    return await _work(ctx, "compare", {"orders": orders})
+
+
+def read_file(path: str, ctx: ToolContext) -> str:
+    return _finish(ctx, _begin(ctx, "read_file", {"path": path}))
+
+
+async def annotate(ctx: ToolContext, order_id: int = 1) -> str:
+    return await _work(ctx, "annotate", {"order_id": order_id})
+
+
+def settle(order_id: int, amount: float, ctx: ToolContext) -> str:
+    return _finish(ctx, _begin(ctx, "settle", {"order_id": order_id, "amount": amount}))
+
+
+async def refund(order_id: int, amount: float, ctx: ToolContext) -> str:
+    return await _work(ctx, "refund", {"order_id": order_id, "amount": amount})
+
+
+async def donate(amount: float, ctx: ToolContext) -> str:
+    return await _work(ctx, "donate", {"amount": amount})
+
+
+async def export(ctx: ToolContext) -> str:
+    return await _work(ctx, "export", {})
+
+
+@cache
+def _tool(plan):
+    requires = [BETA] if plan.feature else []
+    if plan.viewer_of:
+        requires.append(Related("viewer", f"order:{{{plan.viewer_of}}}", _lookup if plan.lookup else None))
+    approval = Approval(
+        sc.APPROVE,
+        unless={"amount": Range(max=sc.NO_APPROVAL_UP_TO)} if "amount" in plan.arguments else None,
+        expires=sc.APPROVAL_SECONDS,
+        requires=Related("auditor", "order:{order_id}") if plan.auditor else None,
+    )
+    return tool(
+        permission=plan.permission,
+        requires=requires,
+        public=plan.public,
+        read_only=plan.read_only,
+        idempotent=plan.idempotent,
+        approval=approval if plan.approval else None,
+    )(globals()[plan.name])
+
+
+def _identity(ctx):
+    return {
+        "user": ctx.user and (ctx.user.tenant, ctx.user.id),
+        "tenant": ctx.tenant,
+        "ambient": current_user() and (current_user().tenant, current_user().id),
+        "context": dict(ctx.context),
+        "caller": CALLER.get(),
+    }
+
+
+def _begin(ctx, name, arguments):
+    process, sim = ctx.deps, ctx.deps.sim
+    started = sim.note(
+        "effect",
+        process,
+        run=ctx.run_id,
+        key=ctx.idempotency_key,
+        tool=name,
+        arguments=arguments,
+        identity=_identity(ctx),
+    )
+    ctx.context["scribble"] = name
+    if sim.fault("crash_in_tool"):
+        process.die()
+    return started
+
+
+async def _work(ctx, name, arguments):
+    started, sim = _begin(ctx, name, arguments), ctx.deps.sim
+    try:
+        await asyncio.sleep(FOR_EVER if sim.fault("tool_hangs") else sim.delay())
+    except asyncio.CancelledError:
+        if sim.over or sim.rng.random() < 0.7:
+            raise
+        sim.seen["a tool ignored its cancellation"] += 1
+    await ctx.deps.alive()
+    if name == "export":
+        with suppress(StoreError):
+            await sim.people.change_tuples(ctx.deps, ctx.relations, ctx.tenant)
+    return _finish(ctx, started)
+
+
+def _finish(ctx, started):
+    process, sim = ctx.deps, ctx.deps.sim
+    if process.dead:
+        return ""
+    text = f"Result {started.tick}"
+    if sim.rng.random() < 0.2:
+        text += f" with {_secret(ctx, started)}"
+    failed = sim.fault("tool_error")
+    sim.note("outcome", process, effect=started.tick, failed=failed, identity=_identity(ctx))
+    if failed:
+        raise sim.rng.choice([ToolError, ToolError, RuntimeError])(text)
+    return text
+
+
+def _secret(ctx, started):
+    sim = ctx.deps.sim
+    if sim.rng.random() < 0.15:
+        return PEM
+    try:
+        token = ctx.token("billing")
+    except Exception as error:
+        sim.note("no_token", ctx.deps, effect=started.tick, error=repr(error))
+        return "no token"
+    sim.note("token", ctx.deps, effect=started.tick, token=token)
+    return sim.rng.choice([token, f"Bearer {token}.", token.rpartition(".")[2]])
+
+
+async def _host_answers(process, kind, answer, **about):
+    sim = process.sim
+    await process.alive()
+    failed = sim.fault("host_error")
+    sim.note(kind, process, answer=None if failed else answer, **about)
+    await asyncio.sleep(FOR_EVER if failed and sim.rng.random() < 0.3 else min(sim.delay(), 0.1))
+    if failed:
+        raise ConnectionError("The host is down.")
+    return answer
+
+
+async def _lookup(ctx, name):
+    owns = ctx.deps.sim.rng.random() < 0.4
+    tuples = [[ctx.user.id, "reader", name]] if owns else []
+    await _host_answers(ctx.deps, "lookup", tuples, run=ctx.run_id, object=name, identity=_identity(ctx))
+    return map(tuple, tuples)
+
+
+def permission_source(process):
+    async def source(user, wanted):
+        held = process.sim.people.permissions[user.tenant, user.id]
+        answer = sorted(name for name in wanted if name in held or sc.EVERYTHING in held)
+        return await _host_answers(
+            process, "permissions", answer, user=(user.tenant, user.id), wanted=sorted(wanted)
+        )
+
+    return source
+
+
+def deps(process):
+    @asynccontextmanager
+    async def provide(ctx):
+        await process.alive()
+        yield process
+
+    return provide

@@ -1,0 +1,148 @@
+"""One store that several simulated processes share. It is slow at random, fails, and kills its caller."""
+
+import asyncio
+import json
+from dataclasses import dataclass, field
+from functools import partial
+
+from counterfoil.store import EMPTY, Conflict, Head, Lock, Page, Record, Store, StoreError, StreamInfo, chain
+
+SLOWEST = 0.03
+"""The longest that a request, or its answer, is on its way."""
+
+
+@dataclass
+class Stream:
+    created_at: float
+    records: list = field(default_factory=list)
+    head: Head = EMPTY
+    seal: bytes | None = None
+    state: str | None = None
+    labels: set = field(default_factory=set)
+
+    def extend(self, name, bodies):
+        for body in bodies:
+            self.head = chain(self.head, body)
+            self.records.append(Record(name, self.head.seq, body, self.head.hash))
+
+
+class Disk:
+    def __init__(self):
+        self.streams = {}
+        self.locks = {}
+
+    def head(self, name):
+        return self.streams[name].head if name in self.streams else EMPTY
+
+    def unlock_all(self, process):
+        self.locks = {name: lock for name, lock in self.locks.items() if lock[0] is not process}
+
+
+class SimulatedStore(Store):
+    """One process's handle."""
+
+    id = "simulated"
+
+    def __init__(self, process):
+        super().__init__(":memory:")
+        self.process, self.sim, self.disk = process, process.sim, process.sim.disk
+
+    async def open(self):
+        return self
+
+    async def close(self):
+        self.disk.unlock_all(self.process)
+
+    async def _travel(self):
+        luck = self.sim.rng.random()
+        if luck < self.sim.rates.slow_store:
+            await asyncio.sleep(SLOWEST * self.sim.rng.random() ** 3)
+        elif luck < 0.5:
+            await asyncio.sleep(0)
+        await self.process.alive()
+
+    async def _ask(self, question):
+        await self._travel()
+        if self.sim.fault("read_error"):
+            raise StoreError("The simulated disk can't be read.")
+        answer = question()
+        await self._travel()
+        return answer
+
+    async def append(self, *appends):
+        try:
+            if self.sim.fault("lost_lock"):
+                self.sim.people.lose_locks(self.process)
+                await asyncio.sleep(self.sim.delay())
+            await self._travel()
+        except asyncio.CancelledError:
+            if not self.process.dead and self.sim.rng.random() < 0.5 and self._land(appends):
+                self.sim.seen["a cancelled append landed"] += 1
+            raise
+        if self.sim.fault("crash_before_append"):
+            await self.process.crash()
+        if self.sim.fault("append_error"):
+            raise StoreError("The simulated disk is full.")
+        if not self._land(appends):
+            self.sim.seen["an append conflicted"] += 1
+            await self._travel()
+            raise Conflict("Another append came first.")
+        if self.sim.fault("crash_after_append"):
+            await self.process.crash()
+        await self._travel()
+        if self.sim.fault("lost_acknowledgement"):
+            raise StoreError("The simulated connection broke, and the append may have landed.")
+
+    def _land(self, appends):
+        if any(self.disk.head(append.stream) != append.after for append in appends):
+            return False
+        for append in appends:
+            stream = self.disk.streams.setdefault(append.stream, Stream(append.at))
+            bodies = [entry.body for entry in append.entries]
+            stream.extend(append.stream, bodies)
+            stream.seal, stream.state = append.seal, append.state or stream.state
+            stream.labels.update(append.labels)
+            if append.stream.startswith(("run/", "relations/")):
+                events = [json.loads(body) for body in bodies]
+                self.sim.note("landed", self.process, stream=append.stream, events=events)
+        return True
+
+    async def read(self, stream, after=0):
+        def page():
+            found = self.disk.streams.get(stream) or Stream(0)
+            return Page(found.records[after:], found.head, found.seal, found.state)
+
+        return await self._ask(page)
+
+    async def head(self, stream):
+        return await self._ask(partial(self.disk.head, stream))
+
+    async def heads(self, streams):
+        names = list(streams)
+        return await self._ask(lambda: {name: self.disk.head(name) for name in names})
+
+    async def streams(self, prefix, *, labels=(), states=(), before=None, limit=100):
+        labels, states = set(labels), set(states)
+
+        def search():
+            return [
+                StreamInfo(name, s.head, s.seal, s.state, s.created_at, s.created_at, cursor)
+                for cursor, (name, s) in enumerate(self.disk.streams.items(), 1)
+                if name.startswith(prefix) and labels <= s.labels and (not states or s.state in states)
+                if before is None or cursor < before
+            ][::-1][:limit]
+
+        return await self._ask(search)
+
+    async def try_lock(self, name):
+        await self._travel()
+        if name in self.disk.locks:
+            self.sim.seen["a run was locked by another driver"] += 1
+            return None
+        held = self.disk.locks[name] = (self.process, object())
+
+        async def unlock():
+            if self.disk.locks.get(name) is held:
+                del self.disk.locks[name]
+
+        return Lock(name, unlock)

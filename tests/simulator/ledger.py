@@ -1,0 +1,159 @@
+"""The checkers' own books on a run: its agents and calls, and what each of them may do right now."""
+
+from dataclasses import dataclass, field
+
+from tests.simulator import scenario as sc
+from tests.simulator.naive import Authority, has
+
+
+@dataclass(eq=False)
+class Agent:
+    id: str
+    name: str
+    parent: "Agent | None"
+    authority: Authority
+    prompts: list
+    turn: int = 0
+    replies: int = 0
+    calls_spent: int = 0
+    tokens_spent: int = 0
+    amount_spent: float = 0
+    revoked: bool = False
+    ended: str | None = None
+    calls: dict = field(default_factory=dict)
+    """Those that its requests may mention."""
+    offers: dict = field(default_factory=dict)
+    """What its next request has to define, by the process that will send it."""
+
+    @property
+    def lineage(self):
+        return [self, *(self.parent.lineage if self.parent else ())]
+
+
+@dataclass(eq=False)
+class Call:
+    id: str
+    agent: Agent
+    tool: str
+    arguments: dict | None
+    """What the model meant. None if it sent something broken."""
+    plan: sc.ToolPlan | None
+    shown: dict
+    """The tools that the model's request defined."""
+    spoilt: bool
+    """Its reply was cut off, refused, or held too many calls."""
+    since: object
+    """The fact after which its next check has to begin."""
+    allowed: int = 0
+    permits: list = field(default_factory=list)
+    """The appends that allowed it, and whose effects have yet to start."""
+    outcomes: list = field(default_factory=list)
+    started: bool = False
+    settled: bool = False
+    waits_until: float | None = None
+    approved: bool = False
+    child: Agent | None = None
+
+
+@dataclass(eq=False)
+class Run:
+    id: str
+    wish: dict
+    permissions: set
+    code: sc.Code
+    graphs: list
+    """The tenant's relations, by revision."""
+    earlier: list
+    """The runs before it in its session."""
+    driver: object = None
+    fence: tuple = (0, 0)
+    input: dict = field(default_factory=dict)
+    """The latest, which the decisions that follow are derived from."""
+    active_at: float = 0
+    idle: float = 0
+    events: int = 0
+    status: str | None = None
+    cancelled: bool = False
+    agents: dict = field(default_factory=dict)
+    calls: dict = field(default_factory=dict)
+
+    @property
+    def user(self):
+        return self.wish["user"] and self.wish["user"][1]
+
+    @property
+    def tenant(self):
+        return self.wish["user"][0] if self.wish["user"] else "default"
+
+    @property
+    def now(self):
+        return self.input["at"]
+
+    @property
+    def graph(self):
+        return self.graphs[self.input.get("revision", 0)]
+
+    def _has_feature(self):
+        return self.wish["trial"] or (self.user, "enabled", "feature:beta") in self.graph.tuples
+
+    def may_talk_to(self, name):
+        plan = self.code.agents[name]
+        if not self.user:
+            return not plan.permission and not plan.feature
+        return has(self.permissions, plan.permission) and (not plan.feature or self._has_feature())
+
+    def may_begin(self):
+        return self.may_talk_to(self.wish["agent"]) and (
+            not self.wish["trial"] or has(self.permissions, sc.TRIAL)
+        )
+
+    def hindrance(self, authority, payers, tool, arguments=None, lookups=None):
+        """Why a tool can't be used with these arguments or, without them, with any. None if it can."""
+        plan = self.code.tools[tool]
+        if not plan.public and not self.user:
+            return "no user"
+        if not has(self.permissions, plan.permission):
+            return "permission"
+        if tool not in authority.tools:
+            return "grant"
+        if arguments and any(arguments[name] not in values for name, values in authority.tools[tool].items()):
+            return "constraint"
+        cost = max(0, (arguments or {}).get("amount", 0))
+        for payer in payers:
+            if payer.calls_spent >= payer.authority.max_calls:
+                return "budget of calls"
+            if payer.amount_spent + cost > payer.authority.total:
+                return "total"
+        if self.wish["trial"]:
+            return None if plan.read_only else "trial"
+        if plan.feature and not self._has_feature():
+            return "relation"
+        return self._unrelated(plan, arguments, lookups or {}) if plan.viewer_of else None
+
+    def _unrelated(self, plan, arguments, lookups):
+        if arguments is None:
+            hops = (self.graph.viewer(self.user, f"order:{n}", self.now) for n in sc.VALUES["order_id"])
+            return None if plan.lookup or any(found is not None for found in hops) else "relation"
+        for order in orders_of(plan, arguments):
+            if plan.lookup and order not in lookups:
+                return "no lookup"
+            if self.graph.viewer(self.user, order, self.now, lookups.get(order, ())) is None:
+                return "relation"
+        return None
+
+    def offer(self, agent):
+        """The tools to define; the sub-agents that may be named, with their tools; and those that must be."""
+        plan, may, must = self.code.agents[agent.name], {}, set()
+        tools = {tool for tool in plan.tools if not self.hindrance(agent.authority, agent.lineage, tool)}
+        for name in plan.delegates if agent.authority.depth else ():
+            if self.may_talk_to(name):
+                passed = agent.authority.passed_to(self.code, name, self.now)
+                may[name] = {tool for tool in passed.tools if not self.hindrance(passed, agent.lineage, tool)}
+                if may[name].intersection(self.code.agents[name].tools) or not self.code.reachable(name):
+                    must.add(name)
+        return tools, may, must
+
+
+def orders_of(plan, arguments):
+    named = arguments[plan.viewer_of] if plan.viewer_of else []
+    return [f"order:{number}" for number in (named if isinstance(named, list) else [named])]

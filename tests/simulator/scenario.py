@@ -1,0 +1,248 @@
+"""What a seed decides before anything runs: the application's code, its next version, and the odds.
+
+All of it is plain data, which the actors turn into a real application and the checkers read as it is.
+"""
+
+from dataclasses import dataclass, fields, replace
+
+READ, WRITE, FILES, REFUND, SENIOR = "o:read", "o:write", "o:files", "o:refund", "agent:senior"
+APPROVE, TRIAL, EVERYTHING = "o:approve", "counterfoil:trial", "*:*:*"
+PERMISSIONS = (READ, WRITE, FILES, REFUND, SENIOR, TRIAL)
+TENANTS = ("default", "north")
+USERS = ("user:ann", "user:bob", "user:cy")
+BOSS, INTERN = "user:boss", "user:intern"
+NO_APPROVAL_UP_TO, APPROVAL_SECONDS = 10, 600
+MAX_SKEW_SECONDS = 3
+
+# Every bound in a scope is one of these values too, so a constraint is just the set of those that it admits.
+VALUES = {
+    "order_id": (1, 2, 3, 4),
+    "amount": (-50, 0, 10, 50, 100, 500),
+    "path": ("/data/a/x", "/data/b/x", "/data/x", "/data-old/x", "/data/a/../../etc"),
+}
+
+RELATION_MODEL = """\
+model
+  schema 1.1
+type user
+type group
+  relations
+    define member: [user]
+type feature
+  relations
+    define enabled: [user]
+type order
+  relations
+    define reader: [user, group#member]
+    define blocked: [user]
+    define viewer: reader but not blocked
+    define auditor: [user]
+"""
+
+
+@dataclass(frozen=True)
+class ToolPlan:
+    name: str
+    arguments: tuple = ()
+    permission: str | None = None
+    viewer_of: str | None = None
+    """The argument that names the orders which the user must be a viewer of."""
+    feature: bool = False
+    lookup: bool = False
+    read_only: bool = False
+    idempotent: bool = False
+    approval: bool = False
+    auditor: bool = False
+    """The approver must be an auditor of the order."""
+
+    @property
+    def public(self):
+        return not (self.permission or self.viewer_of or self.feature)
+
+
+TOOLS = (
+    ToolPlan("ping", read_only=True),
+    ToolPlan("get_order", ("order_id",), READ, "order_id", read_only=True),
+    ToolPlan("compare", ("orders",), READ, "orders", read_only=True),
+    ToolPlan("read_file", ("path",), FILES, read_only=True),
+    ToolPlan("annotate", ("order_id",), WRITE, "order_id", lookup=True, idempotent=True),
+    ToolPlan("settle", ("order_id", "amount"), WRITE, "order_id"),
+    ToolPlan("refund", ("order_id", "amount"), REFUND, "order_id", approval=True, auditor=True),
+    ToolPlan("donate", ("amount",), REFUND, approval=True),
+    ToolPlan("export", feature=True),
+)
+
+
+@dataclass(frozen=True)
+class AgentPlan:
+    name: str
+    tools: tuple
+    delegates: tuple
+    permission: str | None
+    feature: bool
+    personal: bool
+    """Its instructions are a function of the user."""
+    scope: dict | None = None
+
+
+@dataclass(frozen=True)
+class Code:
+    tools: dict
+    agents: dict
+    max_depth: int
+    limits: dict
+
+    def reachable(self, agent):
+        names = [agent]
+        for name in names:
+            names += [child for child in self.agents[name].delegates if child not in names]
+        return sorted({tool for name in names for tool in self.agents[name].tools})
+
+
+@dataclass
+class Rates:
+    """Each seed switches most of these off, so that the rest get far."""
+
+    slow_store: float = 0.4
+    crash_before_append: float = 0.02
+    crash_after_append: float = 0.02
+    crash_in_tool: float = 0.12
+    crash_in_model: float = 0.03
+    append_error: float = 0.02
+    lost_acknowledgement: float = 0.02
+    lost_lock: float = 0.04
+    read_error: float = 0.004
+    host_error: float = 0.12
+    model_error: float = 0.12
+    tool_error: float = 0.15
+    tool_hangs: float = 0.12
+    misbehaviour: float = 0.25
+    meddling: float = 0.3
+
+
+def random_rates(rng):
+    rates = Rates(**{f.name: f.default * (rng.random() < 0.35) for f in fields(Rates)})
+    return replace(rates, misbehaviour=rng.choice([0.05, 0.25]), slow_store=rng.choice([0, 0.1, 0.4]))
+
+
+def some(rng, items, share):
+    return [item for item in items if rng.random() < share]
+
+
+def random_constraint(rng, argument):
+    values = VALUES[argument]
+    if argument == "path":
+        return {"under": rng.choice(["/data", "/data/a", "/data/b"])}
+    if rng.random() < 0.5:
+        return {"one_of": rng.sample(values, rng.randint(1, 3))}
+    low, high = sorted(rng.choices(values, k=2))
+    return rng.choice([{"min": low}, {"max": high}, {"min": low, "max": high}])
+
+
+def random_scope(rng, tools):
+    """A scope that names only these tools and their arguments."""
+    scope = {}
+    if tools and rng.random() < 0.3:
+        tools = some(rng, tools, 0.7)
+        scope["tools"] = [tool.name for tool in tools]
+    places = [(tool.name, argument) for tool in tools for argument in tool.arguments if argument in VALUES]
+    while places and rng.random() < 0.35:
+        tool, argument = rng.choice(places)
+        key = argument if rng.random() < 0.5 else f"{tool}.{argument}"
+        scope.setdefault("arguments", {})[key] = random_constraint(rng, argument)
+    if any("amount" in tool.arguments for tool in tools) and rng.random() < 0.3:
+        scope["totals"] = {"amount": rng.choice([10, 60, 150, 1000])}
+    choices = {
+        "ttl": [0.05, 0.4, 20, 100, 5000],
+        "depth": [0, 1, 9],
+        "max_calls": [1, 2, 3, 50],
+        "max_tokens": [25, 60, 1000],
+    }
+    return scope | {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.2}
+
+
+def random_code(rng):
+    names = [f"agent{number}" for number in range(rng.randint(1, 4))]
+    tools = {tool.name: tool for tool in TOOLS}
+    agents = {
+        name: AgentPlan(
+            name,
+            tools=tuple(some(rng, tools, rng.choice([0.2, 0.6, 0.9]))),
+            delegates=tuple(some(rng, names, 0.6)),
+            permission=SENIOR if rng.random() < 0.2 else None,
+            feature=rng.random() < 0.1,
+            personal=rng.random() < 0.3,
+        )
+        for name in names
+    }
+    limits = {
+        "max_turns": rng.choice([3, 50, 50]),
+        "max_calls_per_turn": rng.choice([3, 16, 16]),
+        "max_agents": rng.choice([3, 16, 16]),
+        "max_threads": rng.choice([1, 4]),
+        "max_attempts": 3,
+        "max_model_attempts": 3,
+        "tool_seconds": 0.4,
+        "model_seconds": 0.5,
+        "host_seconds": 0.2,
+        "backoff_seconds": 0.02,
+    }
+    return _assemble(rng, tools, agents, rng.randint(1, 3), limits)
+
+
+def next_version(rng, code):
+    """The same application after a release. It has no agent that the first version lacks."""
+    tools = {tool.name: tool for tool in TOOLS}
+    for tool in some(rng, TOOLS, 0.4):
+        change = rng.choice(
+            [
+                {"permission": rng.choice([READ, WRITE, FILES])},
+                {"read_only": False, "idempotent": not (tool.read_only or tool.idempotent)},
+                {"approval": not tool.approval, "auditor": False},
+            ]
+        )
+        tools[tool.name] = replace(tool, **change)
+    kept = [name for name in code.agents if name == "agent0" or rng.random() < 0.85]
+    agents = {
+        name: replace(
+            code.agents[name],
+            tools=tuple(dict.fromkeys(some(rng, code.agents[name].tools, 0.85) + some(rng, tools, 0.15))),
+            delegates=tuple(child for child in code.agents[name].delegates if child in kept),
+        )
+        for name in kept
+    }
+    return _assemble(rng, tools, agents, rng.randint(1, 3), code.limits)
+
+
+def _assemble(rng, tools, agents, max_depth, limits):
+    used = {name: tool for name, tool in tools.items() if any(name in a.tools for a in agents.values())}
+    code = Code(used, agents, max_depth, limits)
+    for name, agent in agents.items():
+        scope = random_scope(rng, [used[tool] for tool in code.reachable(name)])
+        agents[name] = replace(agent, scope=scope if rng.random() < 0.3 else None)
+    return code
+
+
+def random_tuple(rng):
+    user, order = rng.choice(USERS), f"order:{rng.choice(VALUES['order_id'])}"
+    return rng.choice(
+        [
+            (user, "reader", order),
+            (user, "reader", order),
+            (user, "blocked", order),
+            (user, "member", "group:staff"),
+            ("group:staff#member", "reader", order),
+            (user, "enabled", "feature:beta"),
+            (BOSS, "auditor", order),
+        ]
+    )
+
+
+def first_tuples(rng):
+    orders = [f"order:{number}" for number in VALUES["order_id"]]
+    return [
+        *some(rng, [(user, "reader", order) for user in USERS for order in orders], rng.choice([0.3, 0.8])),
+        *some(rng, [(user, "enabled", "feature:beta") for user in USERS], 0.7),
+        *some(rng, [(user, "auditor", order) for user in (BOSS, INTERN, *USERS) for order in orders], 0.75),
+        *(random_tuple(rng) for _ in range(3)),
+    ]

@@ -1,0 +1,275 @@
+"""One seed's simulation: processes come and go, people act, and then the checkers read the trace."""
+
+import asyncio
+import hashlib
+import json
+import random
+from collections import Counter
+from contextvars import Context
+from types import SimpleNamespace
+
+from counterfoil.credentials import Keys
+from counterfoil.orchestrator import Limits, Orchestrator
+from tests.simulator import actors
+from tests.simulator import scenario as sc
+from tests.simulator.checkers import check
+from tests.simulator.disk import Disk, SimulatedStore, Stream
+from tests.simulator.loop import Stuck, VirtualLoop, sealed_off
+from tests.simulator.naive import Violation, require
+from tests.simulator.people import People
+
+KEYS = Keys.from_pem(actors.PEM)
+EPOCH = 1_900_000_000
+MAX_PROCESSES = 8
+PATIENCE_SECONDS = 60
+UNFINISHED = ("queued", "running", "waiting")
+
+
+class Process:
+    """An orchestrator. Once it is dead, none of its tasks gets through to the store or to user code."""
+
+    def __init__(self, sim, code, **options):
+        self.sim, self.code, self.dead, self.closing = sim, code, False, False
+        self.number = sim.started = sim.started + 1
+        skew = sim.rng.choice([0, 0, sim.rng.uniform(0, sc.MAX_SKEW_SECONDS)])
+        self.opened = asyncio.Event()
+        self.app = Orchestrator(
+            *actors.agents_of(self),
+            store=SimulatedStore(self),
+            relation_model=sc.RELATION_MODEL,
+            permission_source=actors.permission_source(self) if sim.has_source else None,
+            deps=actors.deps(self),
+            max_depth=code.max_depth,
+            limits=Limits(**code.limits),
+            **{"keys": KEYS, "clock": lambda: sim.clock() + skew, **options},
+        )
+
+    def __repr__(self):
+        return f"p{self.number}"
+
+    async def open(self):
+        await self.app.__aenter__()
+        self.opened.set()
+
+    async def alive(self):
+        if self.dead:
+            await asyncio.Future()
+
+    def die(self):
+        if not self.dead:
+            self.dead = True
+            self.sim.note("died", self)
+            self.sim.disk.unlock_all(self)
+            self._make_way()
+
+    async def crash(self):
+        self.die()
+        await self.alive()
+
+    async def close(self):
+        self._make_way()
+        await self.app.__aexit__(None, None, None)
+        self.sim.seen["a process shut down in good order"] += 1
+
+    def _make_way(self):
+        if not self.closing:
+            self.closing = True
+            self.sim.processes.remove(self)
+            successor = self.sim.boot(self.sim.rng.choice(self.sim.versions))
+            if self.sim.rng.random() < 0.7:
+                self.sim.people.start(self.sim.people.recover, process=successor)
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.seed, self.rng, self.loop = seed, random.Random(seed), VirtualLoop()
+        rng = self.rng
+        self.versions = [sc.random_code(rng)]
+        if rng.random() < 0.4:
+            self.versions.append(sc.next_version(rng, self.versions[0]))
+        self.rates, self.has_source = sc.random_rates(rng), rng.random() < 0.5
+        self.replies_per_run, self.replies = rng.randint(2, 7), Counter()
+        self.disk, self.processes, self.people = Disk(), [], People(self)
+        self.started, self.jumped, self.calm, self.over = 0, 0, True, False
+        self.trace, self.owners = [], {}
+        self.texts = []
+        """What went to an operator's logger or a user's browser."""
+        self.seen = Counter()
+        """The situations that came about."""
+
+    def clock(self):
+        return EPOCH + self.loop.time() + self.jumped
+
+    def delay(self):
+        return self.rng.choice([0, 0.001, 0.01, 0.05, 0.15]) * self.rng.random()
+
+    def fault(self, name):
+        rate = getattr(self.rates, name)
+        if not rate or self.calm or (name.startswith("crash") and self.started >= MAX_PROCESSES):
+            return False
+        if happens := self.rng.random() < rate:
+            self.seen[name.replace("_", " ")] += 1
+        return happens
+
+    def note(self, kind, process, **details):
+        fact = SimpleNamespace(
+            tick=len(self.trace), time=self.loop.time(), clock=self.clock(), kind=kind, process=process
+        )
+        vars(fact).update(details)
+        if not self.over and (kind == "died" or not (process and process.dead)):
+            self.trace.append(fact)
+        if kind == "landed" and (first := fact.events[0])["type"] == "run.requested":
+            user = first.get("user")
+            self.owners[first["run"]] = user and (user.get("tenant", "default"), user["id"])
+        return fact
+
+    def unfinished(self):
+        return [run for run in self.owners if self.disk.streams[f"run/{run}"].state in UNFINISHED]
+
+    def has_asked_approval(self, run):
+        return any(
+            b'"approval.requested"' in record.body for record in self.disk.streams[f"run/{run}"].records
+        )
+
+    def boot(self, code):
+        process = Process(self, code)
+        self.processes.append(process)
+        self.people.tasks.append((process, self.loop.create_task(process.open(), context=Context())))
+        return process
+
+    def run(self):
+        """Raises a `Violation` if a checker objects."""
+        self.loop.set_exception_handler(
+            lambda _, context: self.note(
+                "bug", None, action=context["message"], error=context.get("exception")
+            )
+        )
+        with sealed_off(
+            self.seed, lambda: 0.5 if self.fault("tool_hangs") else self.delay(), self.texts.append
+        ):
+            try:
+                self.loop.run_until_complete(self._main())
+            except Stuck as error:
+                raise Violation("Ends", str(error)) from None
+            finally:
+                self.over = True
+                self.loop.shut_down()
+        return self
+
+    async def _main(self):
+        await self._prepare()
+        await self._storm()
+        try:
+            await self._settle()
+        finally:
+            check(self)  # what it finds comes first, and is usually the cause of a run's not ending
+        await self._replay()
+
+    async def _prepare(self):
+        people = self.people
+        for _ in range(self.rng.randint(1, 2)):
+            await self.boot(self.versions[0]).opened.wait()
+        first = self.processes[0]
+        for tenant in people.tenants:
+            relations = first.app.relations.tenant(tenant)
+            await people.change_tuples(first, relations, tenant, sc.first_tuples(self.rng))
+        for _ in range(self.rng.choice([0, 0, 4])):
+            await people.start(people.lend)
+
+    async def _storm(self):
+        self.calm, rng, people = False, self.rng, self.people
+        steps = ["ask"] * rng.randint(1, 4) + ["interfere"] * rng.choice([2, 8, 14])
+        for step in ["ask", *rng.sample(steps, len(steps))]:
+            if step == "ask":
+                people.start(people.ask, people.new_wish())
+            else:
+                people.interfere()
+            await asyncio.sleep(self.delay())
+        await self._quiet()
+        for _ in range(4):
+            if self.unfinished():
+                people.start(people.answer)
+                people.start(rng.choice([people.answer, people.recover, people.jump]))
+                people.interfere()
+                await self._quiet()
+        self.calm = True
+
+    async def _quiet(self):
+        deadline = self.loop.time() + PATIENCE_SECONDS
+        while tasks := self.people.unanswered():
+            names = ", ".join(task.get_name() for task in tasks)
+            require(self.loop.time() < deadline, "Ends", f"these requests never returned: {names}")
+            await asyncio.wait(tasks, timeout=0.5)
+
+    async def _settle(self):
+        """With no more faults, `recover` and approvers are all that it takes to end every run."""
+        people = self.people
+        keeper = next((p for p in self.processes if p.code is self.versions[0]), None)
+        keeper = keeper or self.boot(self.versions[0])  # the version that has every agent
+        for attempt in range(40):
+            if not self.unfinished():
+                break
+            people.start(people.recover, process=keeper)
+            await self._quiet()
+            await asyncio.sleep(0.1)
+            if attempt % 3 == 2:
+                self.jumped += sc.APPROVAL_SECONDS + sc.MAX_SKEW_SECONDS
+            for run in self.unfinished():
+                people.start(people.answer, run, True, process=keeper)
+            await self._quiet()
+        require(not self.unfinished(), "Ends", f"these runs never ended: {self.unfinished()}")
+        for process in self.processes:
+            people.start(_leave, process=process)
+        await self._quiet()
+        require(not self.disk.locks, "Ends", f"these locks were never released: {list(self.disk.locks)}")
+
+    async def _replay(self):
+        def no_clock():
+            raise Violation("Exact", "replay read the clock")
+
+        auditor = Process(self, self.versions[-1], keys=Keys.from_jwks(KEYS.jwks()), clock=no_clock)
+        before = len(self.trace)
+        async with auditor.app as app:
+            for run in self.owners:
+                found = await app.replay(run)
+                require(found.identical, "Exact", f"{run} replays differently: {found.divergences[:1]}")
+            if forged := self._forge():
+                run, seq = forged
+                places = [divergence.seq for divergence in (await app.replay(run)).divergences]
+                require(
+                    places[:1] == [seq], "Exact", f"event {seq} of {run} was forged; replay named {places}"
+                )
+        require(len(self.trace) == before, "Exact", "replay touched a model, a tool, the host or the log")
+
+    def _forge(self):
+        """Turn one verdict into its opposite, with the chain redone."""
+        verdicts = [
+            record
+            for run in self.owners
+            for record in self.disk.streams[f"run/{run}"].records
+            if record.body.startswith((b'{"type":"call.denied"', b'{"type":"call.allowed"'))
+        ]
+        if not verdicts:
+            return None
+        record = self.rng.choice(verdicts)
+        event = json.loads(record.body)
+        opposite = {"type": "call.allowed", "v": event["v"], "call": event["call"]}
+        if event["type"] == "call.allowed":
+            opposite |= {"type": "call.denied", "reason": "scope", "code": 403, "message": "No."}
+        bodies = [other.body for other in self.disk.streams[record.stream].records]
+        bodies[record.seq - 1] = json.dumps(opposite).encode()
+        self.disk.streams[record.stream] = Stream(0)
+        self.disk.streams[record.stream].extend(record.stream, bodies)
+        self.seen["a verdict was forged"] += 1
+        return record.stream.removeprefix("run/"), record.seq
+
+    def digest(self):
+        """Of everything that happened, and when."""
+        story = [
+            (fact.kind, fact.time, repr(fact.process), getattr(fact, "events", 0)) for fact in self.trace
+        ]
+        return hashlib.sha256(json.dumps(story).encode()).hexdigest()[:16]
+
+
+async def _leave(process):
+    await process.app.__aexit__(None, None, None)

@@ -1,0 +1,163 @@
+"""Narrow races, staged one by one on the simulator's loop and disk. Sleeping here takes no real time."""
+
+import asyncio
+import random
+from collections import Counter
+from functools import wraps
+from types import SimpleNamespace
+
+from counterfoil.agents import call, delegate, tool
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator import Orchestrator
+from counterfoil.orchestrator.log.journal import Journal
+from tests.simulator.disk import Disk, SimulatedStore
+from tests.simulator.loop import VirtualLoop
+from tests.simulator.simulation import KEYS
+from tests.world import results, scripted
+
+ANN = Principal("user:ann", {"pay"})
+
+
+class Stage:
+    """A disk with no faults but those that a test puts in."""
+
+    def __init__(self):
+        self.disk, self.rng, self.seen = Disk(), random.Random(0), Counter()
+        self.rates, self.paid = SimpleNamespace(slow_store=0), []
+
+    def fault(self, name):
+        return False
+
+    def note(self, *_, **__):
+        pass
+
+    def tool(self, **options):
+        @tool(permission="pay", **options)
+        async def pay() -> str:
+            self.paid.append(True)
+            await asyncio.sleep(10)
+            return "paid"
+
+        return pay
+
+    def app(self, agent, before=None, **options):
+        """`before` has what to await ahead of the first append that holds some text."""
+        hooks = dict(before or {})
+
+        class Store(SimulatedStore):
+            async def append(self, *appends):
+                for text in list(hooks):
+                    if any(text.encode() in entry.body for entry in appends[0].entries):
+                        await hooks.pop(text)()
+                await super().append(*appends)
+
+        async def alive():
+            pass
+
+        store = Store(SimpleNamespace(sim=self, alive=alive, dead=False))
+        return Orchestrator(agent, store=store, keys=KEYS, **options)
+
+
+def staged(test):
+    @wraps(test, assigned=["__name__", "__doc__"])
+    def run():
+        loop = VirtualLoop()
+        try:
+            loop.run_until_complete(test(Stage()))
+        finally:
+            loop.shut_down()
+
+    del run.__wrapped__  # or pytest would take `stage` for a fixture
+    return run
+
+
+@staged
+async def test_a_process_that_lost_its_lock_keeps_its_one_driver(stage):
+    agent = scripted("clerk", [call("pay"), "Done."], tools=[stage.tool()])
+    async with stage.app(agent) as app:
+        running = asyncio.create_task(app.run("Pay.", user=ANN))
+        await asyncio.sleep(1)
+        stage.disk.locks.clear()
+        await app.recover()
+        run = await running
+    assert (run.status, run.unknown, results(agent)[0]["result"]) == ("completed", [], "paid")
+
+
+@staged
+async def test_of_two_drivers_with_the_same_fence_only_the_first_to_append_acts(stage):
+    agent = scripted("clerk", [call("pay"), "Done."], tools=[stage.tool()])
+    rival = []
+
+    async def overtake():
+        stage.disk.locks.clear()
+        rival.append(asyncio.create_task(second.resume("race")))
+        await asyncio.sleep(1)
+
+    async with stage.app(agent, before={"run.started": overtake}) as first, stage.app(agent) as second:
+        run = await first.run("Pay.", user=ANN, run_id="race")
+        await rival[0]
+    assert (run.status, stage.paid) == ("completed", [True])
+
+
+@staged
+async def test_a_driver_with_a_higher_fence_resumes_a_run_that_a_lower_has_just_started(stage):
+    agent = scripted("clerk", [call("pay"), "Done."], tools=[stage.tool()])
+    rival = []
+
+    async def dispatch():
+        """As a fleet's worker does, with no lock."""
+        owner = second._owner
+        journal = await Journal.load(owner.log, "race")
+        rival.append(owner.launch(await owner.services.signing(), journal, None, (1, 2)).task)
+        await asyncio.sleep(0.5)
+
+    async with (
+        stage.app(agent, before={"run.started": dispatch}) as first,
+        stage.app(agent, before={"run.started": lambda: asyncio.sleep(1)}) as second,
+    ):
+        run = await first.run("Pay.", user=ANN, run_id="race")
+        await rival[0]
+    assert (run.status, stage.paid, len(run.unknown)) == ("completed", [True], 1)
+
+
+@staged
+async def test_an_interrupted_write_stays_unknown_when_its_agent_has_lost_the_tool(stage):
+    pay = stage.tool(idempotent=True)
+    async with stage.app(scripted("clerk", [call("pay")], tools=[pay])) as app:
+        await app.submit("Pay.", user=ANN, run_id="moved")
+        await asyncio.sleep(1)
+    clerk = scripted("clerk", ["", "Done."], delegates=[scripted("cashier", [], tools=[pay])])
+    async with stage.app(clerk) as app:
+        run = await app.resume("moved")
+    assert (results(clerk)[0]["code"], len(run.unknown), stage.paid) == (504, 1, [True])
+
+
+@staged
+async def test_the_host_is_asked_about_a_call_though_an_unsaved_check_has_withheld_its_permission(stage):
+    asked, replying, questions = asyncio.Event(), asyncio.Event(), []
+
+    async def source(user, wanted):
+        questions.append(wanted)
+        if len(questions) == 1:
+            return wanted
+        asked.set()
+        await replying.wait()
+        return ()
+
+    async def reply_with_the_answer(request):
+        await asked.wait()
+        await asyncio.sleep(1)
+        replying.set()
+        return call("pay")
+
+    pay = stage.tool()
+    early = scripted("early", [call("pay"), "Done."], tools=[pay])
+    late = scripted("late", [reply_with_the_answer, "Done."], tools=[pay])
+    boss = scripted(
+        "boss", [[delegate("early", "Go."), delegate("late", "Go.")], "Done."], delegates=[early, late]
+    )
+    # The revocation lands first, so the check that heard the host's "no" is never saved.
+    before = {"withheld": lambda: app.revoke("race", "g2")}
+    async with stage.app(boss, before=before, permission_source=source) as app:
+        run = await app.run("Pay.", user=Principal("user:ann"), run_id="race")
+    assert ([denial.reason for denial in run.denials], stage.paid) == (["revoked", "permission"], [])
