@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,20 +13,28 @@ from pydantic import BaseModel
 
 from counterfoil.agents import Agent, Model, Related
 from counterfoil.credentials import Keys, Principal, Scope
+from counterfoil.orchestrator.audit import search
+from counterfoil.orchestrator.audit.changes import Changes
+from counterfoil.orchestrator.audit.code import Code, replay_against
+from counterfoil.orchestrator.audit.export import export, is_file, read_export
 from counterfoil.orchestrator.audit.recording import Recording
 from counterfoil.orchestrator.audit.replay import Replay, replay
+from counterfoil.orchestrator.audit.what_if import Sweep, WhatIf, what_if
+from counterfoil.orchestrator.core.state import Status
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, SessionBusy
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Clock
 from counterfoil.orchestrator.run import Call, Run, describe
 from counterfoil.orchestrator.runtime import commands, recovery
+from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.host import Deps, PermissionSource
 from counterfoil.orchestrator.runtime.intake import Intake, Wish, outside_tools
-from counterfoil.orchestrator.runtime.ownership import Owner
 from counterfoil.orchestrator.runtime.relations import AllRelations
 from counterfoil.orchestrator.runtime.setup import Setup
 from counterfoil.orchestrator.runtime.stream import Stream, stream
+from counterfoil.orchestrator.runtime.temporal.settings import Temporal
+from counterfoil.relations.tuples import TupleLike
 from counterfoil.store import Store
 
 if TYPE_CHECKING:
@@ -37,6 +46,7 @@ class Orchestrator:
 
     The first agent is the default entry. `store` is a path, a database URL or ":memory:". The signing
     key is made on first use in a file beside the database, unless `keys` gives it or its file.
+    With `temporal`, runs are driven by `counterfoil worker` processes, and not by this one.
     """
 
     def __init__(
@@ -54,6 +64,7 @@ class Orchestrator:
         clock: Clock = time.time,
         models: Mapping[str, Model | str] | None = None,
         tracer_provider: "TracerProvider | None" = None,
+        temporal: str | Temporal | None = None,
     ) -> None:
         self._setup = Setup(
             agents=agents,
@@ -68,15 +79,16 @@ class Orchestrator:
             issuer=issuer,
             clock=clock,
             models=models,
+            temporal=temporal,
             tracer_provider=tracer_provider,
         )
-        self._opened: tuple[Owner, Intake, AsyncExitStack] | None = None
+        self._opened: tuple[Dispatcher[Any], Intake[Any], AsyncExitStack] | None = None
 
     async def __aenter__(self) -> Self:
         if self._opened:
             raise CounterfoilError("This orchestrator is open already. Share it, and open it only once.")
         async with AsyncExitStack() as stack:
-            owner = Owner(await self._setup.services(stack))
+            owner = await self._setup.dispatcher(stack)
             self._opened = owner, Intake(owner, self._setup.agents[0].name), stack.pop_all()
         return self
 
@@ -91,17 +103,17 @@ class Orchestrator:
                 self._opened = None
 
     @property
-    def _parts(self) -> tuple[Owner, Intake, AsyncExitStack]:
+    def _parts(self) -> tuple[Dispatcher[Any], Intake[Any], AsyncExitStack]:
         if not self._opened:
             raise CounterfoilError("This orchestrator is not open. Use it inside `async with`.")
         return self._opened
 
     @property
-    def _owner(self) -> Owner:
+    def _owner(self) -> Dispatcher[Any]:
         return self._parts[0]
 
     @property
-    def _intake(self) -> Intake:
+    def _intake(self) -> Intake[Any]:
         return self._parts[1]
 
     @property
@@ -237,12 +249,91 @@ class Orchestrator:
         return await self._told(await commands.cancel(self._owner.log, run_id, by.id if by else None, reason))
 
     async def _told(self, journal: Journal) -> Run:
-        await self._owner.notify(journal.state.id)
+        await self._owner.notify(journal)
         return self._describe(journal)
 
-    async def replay(self, source: str) -> Replay:
-        """Derive a run's decisions again from its inputs, and compare."""
-        return replay(await Recording.load(self._owner.log, source))
+    async def runs(
+        self,
+        *,
+        user: Principal | str | None = None,
+        tenant: str | None = None,
+        session: str | None = None,
+        agent: str | None = None,
+        status: Status | None = None,
+        tool: str | None = None,
+        had: search.Had | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        before: str | None = None,
+        limit: int = 20,
+    ) -> list[Run]:
+        """The runs that match all that is given, newest first. `before` is the last id of the page before."""
+        query = search.Query(
+            user=user,
+            tenant=tenant,
+            session=session,
+            agent=agent,
+            status=status,
+            tool=tool,
+            had=had,
+            since=since,
+            until=until,
+        )
+        return [self._describe(found) for found in await search.runs(self._owner.log, query, before, limit)]
+
+    async def replay(self, source: str | os.PathLike[str], against_code: bool = False) -> Replay:
+        """Derive a run's decisions again, and compare. An exported file needs no open orchestrator."""
+        recording = await self._recording(source)
+        if not against_code:
+            return replay(recording)
+        async with self._code() as code:
+            return await replay_against(recording, code)
+
+    async def what_if(
+        self,
+        source: str | os.PathLike[str] | None = None,
+        *,
+        model: str | Path | None = None,
+        add: Iterable[TupleLike] = (),
+        remove: Iterable[TupleLike] = (),
+        without: str | Iterable[str] = (),
+        tenant: str | None = None,
+        since: datetime | None = None,
+    ) -> WhatIf:
+        """Judge past calls again, under today's code and the changes given.
+
+        `source` is a run's id or an exported file. Without one, `tenant` and `since` pick among all runs.
+        """
+        async with self._code() as code:
+            changes, query = (
+                Changes(code, model, add, remove, without),
+                search.Query(tenant=tenant, since=since),
+            )
+            if source is not None:
+                return what_if(await self._recording(source), changes)
+            log = self._owner.log
+            return await Sweep(log, search.run_ids(log, query), changes).what_if(strict=True)
+
+    async def export(
+        self, run_id: str, path: str | os.PathLike[str], *, model: str | Path | None = None
+    ) -> None:
+        """Write a run to one signed file, with enough of the graph for today's code and for `model`."""
+        async with self._code() as code:
+            await export(self._owner.log, run_id, Path(path), [Changes(code), Changes(code, model)])
+
+    async def _recording(self, source: str | os.PathLike[str]) -> Recording:
+        if is_file(source):
+            return read_export(source).recording
+        return await Recording.load(self._owner.log, os.fspath(source))
+
+    @asynccontextmanager
+    async def _code(self) -> AsyncIterator[Code]:
+        if self._opened:
+            services = self._owner.services
+            yield Code.of(services.toolkit, services.catalogue, services.tenants.model)
+        else:
+            async with AsyncExitStack() as stack:
+                yield Code.of(*await self._setup.code(stack))
 
     async def jwks(self) -> dict[str, Any]:
         """The public keys that services verify tokens with."""

@@ -44,9 +44,12 @@ async def open_log(
 
 
 def load_app(
-    name: str, db: str | None = None, keys: Path | None = None, *, write: bool = False
+    name: str, db: str | None = None, keys: Path | None = None, *, write: bool = False, itself: bool = False
 ) -> "Orchestrator":
-    """The application, not yet open. `db` and `keys` replace its own."""
+    """The application, not yet open. `db` and `keys` replace its own.
+
+    It is a copy, unless `itself` is wanted: a tool may refer to it, and needs it open.
+    """
     from counterfoil.orchestrator import Orchestrator
 
     sys.path.insert(0, str(Path.cwd()))
@@ -61,7 +64,7 @@ def load_app(
     app = found() if callable(found) else found
     if not isinstance(app, Orchestrator):
         raise BadRequest(f"{name} is not an Orchestrator, or a function that returns one. Give module:name.")
-    setup, app = app._setup, copy(app)
+    setup, app = app._setup, app if itself else copy(app)
     store = db or setup.store
     if not write and not isinstance(store, Store) and store != ":memory:":
         store = Store(store, read_only=True, create=False)

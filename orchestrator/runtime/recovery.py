@@ -10,8 +10,8 @@ from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.run import Call, describe_call
 from counterfoil.orchestrator.runtime.commands import may_answer
+from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
 from counterfoil.orchestrator.runtime.host import logger
-from counterfoil.orchestrator.runtime.ownership import Owner
 from counterfoil.orchestrator.runtime.services import Services
 
 UNFINISHED = ("queued", "running", "waiting")
@@ -30,7 +30,7 @@ async def unfinished(
             logger.error("Passing over a run that can't be trusted. %s", error)
 
 
-async def recover(owner: Owner) -> list[Journal]:
+async def recover(owner: Dispatcher[D]) -> list[Journal]:
     """Another application's runs in the same store are left alone."""
     await owner.services.signing()
     settling = []

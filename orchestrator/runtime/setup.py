@@ -13,9 +13,12 @@ from counterfoil.credentials import Keys
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.orchestrator.log.log import Clock, Log
+from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.host import Deps, Host, PermissionSource
+from counterfoil.orchestrator.runtime.ownership import Owner
 from counterfoil.orchestrator.runtime.relations import Tenants, check_requirements
 from counterfoil.orchestrator.runtime.services import Services
+from counterfoil.orchestrator.runtime.temporal.settings import Temporal
 from counterfoil.relations import Graph
 from counterfoil.relations.changes import ModelSource, read_model
 from counterfoil.store import Store
@@ -37,6 +40,7 @@ class Setup:
     issuer: str
     clock: Clock
     models: Mapping[str, Model | str] | None
+    temporal: str | Temporal | None = None
     tracer_provider: Any
 
     async def code(self, stack: AsyncExitStack) -> tuple[Toolkit, Catalogue, ModelSource | None]:
@@ -53,6 +57,19 @@ class Setup:
         if model:
             check_requirements(catalogue, Graph(model).at())
         return toolkit, catalogue, model
+
+    async def dispatcher(self, stack: AsyncExitStack) -> Dispatcher[Any]:
+        services = await self.services(stack)
+        if self.temporal is None or services.log.store.read_only:  # a reader starts no run
+            return Owner(services)
+        settings = self.temporal if isinstance(self.temporal, Temporal) else Temporal(self.temporal)
+        try:
+            from counterfoil.orchestrator.runtime.temporal.fleet import Fleet
+        except ModuleNotFoundError as error:
+            raise DefinitionError(
+                'temporal= needs temporalio. In a checkout of Counterfoil, run: pip install ".[temporal]"'
+            ) from error
+        return await Fleet.connect(services, settings)
 
     async def services(self, stack: AsyncExitStack) -> Services:
         toolkit, catalogue, model = await self.code(stack)

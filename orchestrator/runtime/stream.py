@@ -9,8 +9,8 @@ import anyio
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.run import Run
 from counterfoil.orchestrator.runtime import commands
+from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
 from counterfoil.orchestrator.runtime.intake import Intake, Wish
-from counterfoil.orchestrator.runtime.ownership import Owner
 from counterfoil.orchestrator.runtime.updates import Update
 
 
@@ -39,7 +39,7 @@ class Stream:
 
 @asynccontextmanager
 async def stream(
-    owner: Owner, intake: Intake, wish: Wish, finish: Callable[[Journal], Run]
+    owner: Dispatcher[D], intake: Intake[D], wish: Wish, finish: Callable[[Journal], Run]
 ) -> AsyncIterator[Stream]:
     updates: asyncio.Queue[Update | None] = asyncio.Queue()
     listener = updates.put_nowait
@@ -52,14 +52,14 @@ async def stream(
 
     async def leave() -> None:
         try:
-            await commands.cancel(
+            journal = await commands.cancel(
                 owner.log,
                 run_id,
                 None,
                 "Its stream was closed.",
                 only_if=lambda state: state.status != "waiting",
             )
-            await owner.notify(run_id)
+            await owner.notify(journal)
             await asyncio.wait([settled])
         finally:
             settled.cancel()

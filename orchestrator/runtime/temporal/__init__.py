@@ -1,0 +1,1 @@
+"""A fleet: Temporal says which worker drives a run, and the log stays the truth."""
