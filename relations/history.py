@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from operator import itemgetter
 from sys import intern
+from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from counterfoil.relations.changes import Change, Loan
@@ -30,7 +31,7 @@ def value_at(timeline: Timeline[T], revision: int) -> T | None:
 
 
 class History:
-    """It only ever grows, so a reader of an earlier revision needs no lock and no copy."""
+    """It only ever grows, so a reader of an earlier revision needs no copy."""
 
     def __init__(self) -> None:
         # (kind, relation) → object → subject
@@ -38,6 +39,7 @@ class History:
         # (relation, type) → subject → objects
         self.reverse: dict[tuple[str, str], dict[str, list[str]]] = {}
         self.loan_count: Timeline[int] = []
+        self.loans_lock = Lock()  # networkx can't be walked while it gains an edge
 
     @cached_property
     def loans(self) -> "nx.DiGraph[Triple]":
@@ -80,8 +82,9 @@ class History:
         self, lender: str, borrower: str, relation: str, object: str, revision: int, loan: Loan | None
     ) -> None:
         edge = (lender, relation, object), (borrower, relation, object)
-        if not self.loans.has_edge(*edge):
-            self.loans.add_edge(*edge, timeline=[])
+        with self.loans_lock:
+            if not self.loans.has_edge(*edge):
+                self.loans.add_edge(*edge, timeline=[])
         timeline = self.loans.edges[edge]["timeline"]
         gained = (loan is not None) - (value_at(timeline, revision) is not None)
         timeline.append((revision, loan))
@@ -132,8 +135,6 @@ class Revision:
                 yield object, terms
 
     def loans(self, borrower: str, relation: str, object: str) -> Sequence[Loan]:
-        graph, held = self._history.loans, (borrower, relation, object)
-        if held not in graph:
-            return ()
-        edges = (graph.pred[held][lender] for lender in sorted(graph.predecessors(held)))
-        return [loan for edge in edges if (loan := value_at(edge["timeline"], self._revision))]
+        with self._history.loans_lock:
+            edges = sorted(self._history.loans.pred.get((borrower, relation, object), _NOTHING).items())
+        return [loan for _, edge in edges if (loan := value_at(edge["timeline"], self._revision))]

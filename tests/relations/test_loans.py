@@ -1,3 +1,5 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -163,6 +165,26 @@ def test_withdrawal_spares_only_what_another_loan_still_carries(graph, depth, le
     assert borrowers(graph) == left
     lend(graph, "ann", "bob", depth=2)
     assert borrowers(graph) == left
+
+
+def test_a_snapshot_reads_the_same_while_another_thread_writes_and_lends(graph):
+    lend(graph, "ann", "bob")
+    revision, interval = graph.revision, sys.getswitchinterval()
+
+    def change():
+        for n in range(300):
+            graph.write([(f"user:{n}", "owner", "doc:1"), ("user:bob", "viewer", f"doc:x{n}")])
+            lend(graph, n, "bob")
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor() as pool:
+            writer = pool.submit(change)
+            while not writer.done():
+                assert borrowers(graph, revision=revision) == ["bob"]
+            writer.result()
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_a_misspelt_withdrawal_is_refused(graph):
