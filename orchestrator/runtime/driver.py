@@ -135,18 +135,23 @@ class Driver:
         journal, event = self.journal, draft.event
         state, now = journal.state, journal.now()
         late = self._is_late(event)
-        if not late and (state.ending or (draft.job and draft.job not in state.jobs)):
+        if not late and self._is_moot(draft):
             return
         if isinstance(event, ev.RunStarted) and state.start:  # a driver with a lower fence was quicker
             event = ev.RunResumed(fence=event.fence, catalogue=event.catalogue)
         if isinstance(event, ev.CallPrepared):
             token = self._wallet.verified(state, state.calls[event.call].agent, now)
             event = event.model_copy(update={"token": token})
-        for claims in self._wallet.unlogged[:]:
+        # Ahead of the opening, a token from a try that conflicted would make the time at rest count.
+        for claims in self._wallet.unlogged[:] if self._took_over or state.fence == self.fence else ():
             if claims.jti not in state.tokens:
                 journal.feed(ev.TokenIssued(claims=claims), now, revision)
-        if late or not (draft.job and draft.job not in state.jobs):  # time may have run out just now
+        if late or not self._is_moot(draft):  # time may have run out just now
             journal.feed(event, now, revision)
+
+    def _is_moot(self, draft: Draft) -> bool:
+        state = self.journal.state
+        return bool(state.ending or (draft.job and draft.job not in state.jobs))
 
     def _is_late(self, event: ev.Input) -> bool:
         """A result that comes after its call was given up on is still worth recording."""
