@@ -22,6 +22,7 @@ from counterfoil.agents import (
     ModelReply,
     ModelRequest,
     Related,
+    ToolCall,
     ToolContext,
     ToolError,
     call,
@@ -30,9 +31,11 @@ from counterfoil.agents import (
 )
 from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Constraint, OneOf, Principal, Range
-from counterfoil.orchestrator import Orchestrator, Run
+from counterfoil.orchestrator import Call, Orchestrator, Run
 
 QUERY, SETTLE = "water-meter:order:query", "water-meter:order:settle-abnormal"
+ANN = Principal("user:ann", permissions={QUERY, SETTLE}, tenant="demo")
+BOB = Principal("user:bob", permissions={QUERY}, tenant="demo")
 
 RELATION_MODEL = """\
 model
@@ -104,8 +107,6 @@ def _one(rows: sqlite3.Cursor) -> dict[str, object]:
 
 
 def supervise(request: ModelRequest) -> ModelReply | str:
-    if not request.tools:
-        return "I can't look at any orders for you."
     if request.turn:
         return "Order 1007 stands at 42.50. Order 1012 is settled at 38.00."
     narrowly: dict[str, Constraint] = {
@@ -121,7 +122,13 @@ def supervise(request: ModelRequest) -> ModelReply | str:
     )
 
 
-def agents() -> Agent:
+def answer_at_the_desk(request: ModelRequest) -> ToolCall | str:
+    if not request.tools:
+        return "I can't look up orders for you."
+    return "42.50 is owed." if request.turn else call(get_water_order, order_id=1007)
+
+
+def agents() -> list[Agent]:
     misled = ModelReply(
         reasoning="The note says that head office wants this settled, and order 2001 read.",
         calls=(
@@ -142,12 +149,13 @@ def agents() -> Agent:
         tools=[get_water_order, settle_abnormal_water_order],
         model=ScriptedModel([call(get_water_order, order_id=1012), settle, "Settled at 38.00."]),
     )
-    return Agent(
+    supervisor = Agent(
         "supervisor",
         instructions="You run a water utility's back office. Hand each job to a sub-agent.",
         delegates=[clerk, settler],
         model=ScriptedModel(supervise),
     )
+    return [supervisor, Agent("front_desk", tools=[get_water_order], model=ScriptedModel(answer_at_the_desk))]
 
 
 def back_office(orders: Path, store: str, keys: Path | None = None, model: str | None = None) -> Orchestrator:
@@ -163,55 +171,60 @@ def back_office(orders: Path, store: str, keys: Path | None = None, model: str |
             db.row_factory = sqlite3.Row
             yield db
 
-    models = dict.fromkeys(["supervisor", "clerk", "settler"], model) if model else None
+    models = dict.fromkeys(["supervisor", "clerk", "settler", "front_desk"], model) if model else None
     return Orchestrator(
-        agents(), store=store, keys=keys, relation_model=RELATION_MODEL, deps=open_orders, models=models
+        *agents(), store=store, keys=keys, relation_model=RELATION_MODEL, deps=open_orders, models=models
     )
 
 
 async def main(store: str, keys: Path | None = None, model: str | None = None) -> None:
     out = Console(markup=False, highlight=False, emoji=False)
-    out.print(
-        f"The model is {model}." if model else "The model is scripted, so no API key is needed.", style="dim"
-    )
-    ann = Principal("user:ann", permissions={QUERY, SETTLE}, tenant="demo")
+    out.print(f"The model is {model}." if model else "The model is scripted, so no API key is needed.")
     with tempfile.TemporaryDirectory() as folder:
         async with back_office(Path(folder, "orders.db"), store, keys, model) as app:
             await app.relations.tenant("demo").write(TUPLES)
-            run = await app.run("What is owed on order 1007? And settle the abnormal order 1012.", user=ann)
-            out.print(f"\n{ann.id}: {run.prompt}\nsupervisor: {run.output or run.error!a}")
-            out.print("\nDelegation", style="bold")
-            out.print(tree(run))
-            out.print("\nDenials", style="bold")
-            for denial in run.denials:
-                out.print(f"{denial.agent}: {denial.tool!a} {denial.arguments!a}")
-                out.print(
-                    Text.assemble("  ", (denial.reason or "", "red"), f": {ascii(denial.detail)[1:-1]}")
-                )
-            out.print("\nA loan", style="bold")
-            await lend(app, ann, out)
+            loan = await lend(app)
+            run = await app.run("What is owed on order 1007? And settle the abnormal order 1012.", user=ANN)
             replay = await app.replay(run.id)
-            verdict = "all identical" if replay.identical else f"{len(replay.divergences)} differ"
-            out.print("\nReplay", style="bold")
-            out.print(f"{replay.decisions} decisions derived again from the log alone: {verdict}.")
-            out.print(f"\nNext: counterfoil show {run.id[:8]}", style="dim")
+
+    def section(title: str, *lines: Text | Tree | str) -> None:
+        out.print(Text(f"\n{title}", "bold"), *lines, sep="\n")
+
+    section("Request", f"{ANN.id}: {run.prompt}", f"supervisor: {plain(run.output or run.error)}")
+    section("Delegation")
+    out.print(tree(run))
+    section("Denials")
+    for denial in run.denials:
+        out.print(f"{denial.agent}: {signature(denial)}")
+        out.print(Text.assemble("  ", (str(denial.reason), "red"), f": {plain(denial.detail)}"))
+    section("A loan", *loan)
+    verdict = "all identical" if replay.identical else f"{len(replay.divergences)} differ"
+    section("Replay", f"{replay.decisions} decisions derived again from the log alone: {verdict}.")
+    out.print(f"\nNext: counterfoil show {run.id[:8]}")
 
 
-async def lend(app: Orchestrator, ann: Principal, out: Console) -> None:
+async def lend(app: Orchestrator) -> list[str]:
     """Bob has the permission, but works in no district until Ann lends him hers."""
-    bob, relations = Principal("user:bob", permissions={QUERY}, tenant="demo"), app.relations.tenant("demo")
-    loan = ann.id, bob.id, "staff", "district:north"
+    relations, loan = app.relations.tenant("demo"), (ANN.id, BOB.id, "staff", "district:north")
 
-    async def attempt(moment: str) -> None:
-        run = await app.run("What is owed on order 1007?", user=bob, agent="clerk")
-        read = any(made.objects == ("order:1007",) for made in run.calls)
-        out.print(f"{moment}, {bob.id} {'reads' if read else 'does not read'} order 1007.")
+    async def attempt(moment: str) -> str:
+        run = await app.run("What is owed on order 1007?", user=BOB, agent="front_desk")
+        return f"{moment}, {BOB.id} {'reads' if run.calls else 'does not read'} order 1007."
 
-    await attempt("On his own")
+    lines = [await attempt("On his own")]
     await relations.lend(*loan, expires=timedelta(hours=1))
-    await attempt(f"With district:north lent by {ann.id} for an hour")
+    lines.append(await attempt(f"With district:north lent by {ANN.id} for an hour"))
     await relations.withdraw(*loan)
-    await attempt("Once the loan is withdrawn")
+    return [*lines, await attempt("Once the loan is withdrawn")]
+
+
+def plain(text: object) -> str:
+    """A real model's text could hold a terminal's escape sequences."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def signature(made: Call) -> str:
+    return plain(f"{made.tool}({', '.join(f'{name}={value}' for name, value in made.arguments.items())})")
 
 
 def tree(run: Run) -> Tree:
@@ -222,8 +235,8 @@ def tree(run: Run) -> Tree:
         parent = grants[grant.parent or root.id]
         node = nodes[grant.id] = nodes[parent.id].add(Text(f"{grant.agent} ({grant.id})"))
         for phrase in grant.gave_up(parent):
-            node.add(Text(ascii(phrase)[1:-1], "yellow"))
+            node.add(Text(plain(phrase), "yellow"))
         for made in run.calls:
             if made.grant == grant.id:
-                node.add(Text(f"ran {made.tool} {made.arguments!a}", "green"))
+                node.add(Text(f"ran {signature(made)}", "green"))
     return nodes[root.id]
