@@ -285,7 +285,7 @@ class Retrial:
         if not (rule := tool and tool.approval):  # the call has flipped already, at its first check
             return Judged(call, arguments_of(call), before, before)
         asked = self.walk.recording.catalogues[state.catalogue].tools[call.tool].approval
-        unasked = state.request.sourced and asked and asked.permission != rule.permission
+        unasked = asked and asked.permission != rule.permission  # the log keeps only the one that mattered
         by = self._changes.user(answer.by, self._known, [rule.permission] if unasked else [])
         lookups = self._changes.lookups(answer.lookups)
         after = self._ask(lambda: approver_gate(state, call, rule, by, facts, state.now, lookups), before)
@@ -294,9 +294,7 @@ class Retrial:
         elif after.verdict == "denied":
             after = Outcome("approval", after.reason, f"{by.id} may not answer: {after.detail}")
         elif after == ALLOWED and unasked:
-            after = Outcome(
-                "unknown", "not_asked", f"the host was never asked if {by.id} holds {rule.permission}"
-            )
+            after = Outcome("unknown", "not_asked", f"the log doesn't say if {by.id} holds {rule.permission}")
         elif after == ALLOWED and not answer.approved:
             after = Outcome("denied", "rejected", f"{by.id} rejected it")
         return Judged(call, arguments_of(call), before, after)

@@ -24,18 +24,20 @@ function showHeading() {
 }
 
 function showTree() {
-  fill(byId("tree"), agents.length ? [] : el("p.dim", "No agent was started."), agents.map((agent) => {
+  fill(byId("tree"), !agents.length && el("p.dim", "No agent was started."));
+  const breakable = (phrase) => phrase.split(/(?<=_)/).map((part) => [part, el("wbr")]);
+  for (const agent of agents) {
     const denied = denials.filter((event) => event.grant === agent.grant).length;
     const state = agent.outcome === "finished" ? "" : ` · ${agent.outcome ?? "at work"}`;
-    const hop = el(agent.parent ? "button.hop.child" : "button.hop",
+    agent.button = el("button.hop",
       el("span.who", agent.agent, el("small", agent.grant), denied && el("span.badge.denied", denied + " denied")),
       el("span.dim", `holds ${count(agent.tools, "tool")}${state}`),
-      agent.gave_up.map((phrase) => el("span.gave", phrase)));
-    hop.style.marginLeft = Math.min(agent.level, 6) * 12 + "px";
-    hop.title = "List only this agent's events";
-    hop.onclick = () => filter((onlyAgent = onlyAgent === agent ? null : agent));
-    return (agent.button = hop);
-  }));
+      agent.gave_up.map((phrase) => el("span.gave", breakable(phrase.slice(0, 400)))));
+    agent.button.title = "List only this agent's events";
+    agent.button.onclick = () => filter((onlyAgent = onlyAgent === agent ? null : agent));
+    agent.branch = el(agent.parent ? "div.branch" : "div", agent.button);
+    (agentOf.get(agent.parent)?.branch ?? byId("tree")).append(agent.branch);
+  }
 }
 
 function filter() {

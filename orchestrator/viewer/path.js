@@ -54,7 +54,7 @@ function picture(proof) {
   let x = 1;
   columns.forEach((column, index) => {
     const labels = drawn.filter((arrow) => isStraight(arrow) && arrow.to.column === index);
-    x += index && Math.max(44, ...labels.map(({ text }) => wide(text, 6.2) + 20));
+    x += index && Math.max(44, ...labels.map(({ text }) => wide(text, 6.2) + 24));
     const width = Math.max(52, ...column.flatMap(({ type, id }) => [wide(type, 5.8) + 16, wide(id, 7.4) + 16]));
     column.forEach((node) => Object.assign(node, { x, width, y: 4 + node.row * ROW }));
     x += width;
