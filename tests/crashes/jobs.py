@@ -7,13 +7,15 @@ import logging
 import os
 import resource
 import signal
-import sys
 from contextlib import contextmanager, redirect_stdout
+
+from typer.main import get_command
 
 from counterfoil.orchestrator import cli
 from counterfoil.store import StoreError
 from tests.crashes.payroll import ANN, PAYER, Points, application
 
+COMMAND = get_command(cli.app)
 logging.getLogger("counterfoil").addHandler(logging.NullHandler())
 
 
@@ -105,13 +107,11 @@ def recover(folder, at=None):
 
 def verify(folder):
     """The exit code of `counterfoil verify`."""
-    sys.argv = ["counterfoil", "verify", "--db", str(folder / "log" / "runs.db")]
     with redirect_stdout(io.StringIO()):
         try:
-            cli.main()
+            COMMAND(["verify", "--db", str(folder / "log" / "runs.db")])
         except SystemExit as exit:
-            return exit.code or 0
-    return 0
+            return exit.code
 
 
 def resume(folder, unprivileged=False):

@@ -1,5 +1,6 @@
 """Real processes, cheaply: one helper does the imports and a first run, and then forks a child per job."""
 
+import gc
 import json
 import os
 import signal
@@ -85,6 +86,7 @@ def serve():
     for thread in threading.enumerate():  # a fork must not copy a lock that another thread holds
         if thread is not threading.current_thread():
             thread.join()
+    gc.freeze()  # or each child's collector would copy all of this process's pages
     for line in sys.stdin:
         request = json.loads(line)
         if "wait" in request:

@@ -1,4 +1,4 @@
-"""A workflow with sub-agents that pays invoices by writing to a file, and passes numbered points as it goes."""
+"""A workflow with sub-agents that pays invoices into a file, and passes numbered points as it goes."""
 
 import json
 import os

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 
 from tests.simulator import scenario as sc
-from tests.simulator.decisions import Decisions
+from tests.simulator.decisions import GUARANTEE_OF, Decisions
 from tests.simulator.naive import Relations, Violation, has, require
 
 SECRET = re.compile(r"eyJ[\w-]{10,}\.eyJ|PRIVATE KEY-----")
@@ -37,6 +37,8 @@ class Books:
         self.wishes, self.sessions, self.returned = defaultdict(list), defaultdict(list), defaultdict(list)
         self.graphs = defaultdict(lambda: [Relations()])
         self.dead, self.signatures, self.refusals, self.said = [], [], set(), set()
+        self.left = set()
+        """The prompts whose callers went away."""
         self.decisions = Decisions(self)
 
     def revision_returned(self, tenant, tick):
@@ -63,6 +65,10 @@ class Books:
 
     def on_wish(self, fact):
         self.wishes[fact.wish["prompt"]].append(fact)
+
+    def on_left(self, fact):
+        self.left.add(fact.prompt)
+        self.seen["a caller went away"] += 1
 
     def on_told(self, fact):
         run = self.runs.get(fact.run)
@@ -118,22 +124,26 @@ class Books:
         require(
             offer, "Recorded", f"the model of {request.conversation} was asked with no such decision saved"
         )
-        turn, tools, may, must = offer
-        require(request.turn == turn, "Once", f"{request.conversation} is at turn {turn}, not {request.turn}")
-        shown = {definition.name: definition for definition in request.tools}
-        self._check_delegates(request, shown.pop("delegate", None), may, must)
-        extra, missing = sorted(shown.keys() - tools), sorted(tools - shown.keys())
-        require(not extra, "Hidden" if run.user else "Closed", f"{request.conversation} was shown {extra}")
-        require(not missing, "Allowed", f"{request.conversation} was not shown {missing}")
-        self.seen["a tool was hidden"] += len(tools) < len(fact.process.code.agents[agent.name].tools)
+        turn, calls, tools, may, must = offer
+        who = request.conversation
         prompts = [message.content for message in request.messages if message.role == "user"]
         checker = "Sessions" if set(prompts) <= set(agent.prompts) else "Isolated"
-        require(prompts == agent.prompts, checker, f"{request.conversation} saw the prompts {prompts}")
+        require(prompts == agent.prompts, checker, f"{who} saw the prompts {prompts}")
+        require(request.turn == turn, "Once", f"{who} is at turn {turn}, not {request.turn}")
         self.seen["a session's history was sent"] += len(prompts) > 1
+        shown = {definition.name: definition for definition in request.tools}
+        delegate = shown.pop("delegate", None)
+        for name in shown:
+            why = tools.get(name, "not its own")
+            require(not why, GUARANTEE_OF.get(why, "Hidden"), f"{who} was shown {name}: {why}")
+        missing = [name for name, why in tools.items() if not why and name not in shown]
+        require(not missing, "Allowed", f"{who} was not shown {missing}")
+        self._check_delegates(request, delegate, may, must)
+        self.seen["a tool was hidden"] += any(tools.values())
         personal = f"Work for {run.user} of {run.user and run.tenant}."
         mine = personal if fact.process.code.agents[agent.name].personal else "Work."
         require(request.instructions == mine, "Isolated", f"{run.id} was told {request.instructions!r}")
-        self._check_results(request, agent)
+        self._check_results(request, agent, calls)
 
     def _check_delegates(self, request, definition, may, must):
         named = definition.parameters["properties"]["agent"]["enum"] if definition else []
@@ -144,7 +154,7 @@ class Books:
                 extra = [t.name for t in sc.TOOLS if f"{t.name}(" in line and t.name not in may[name]]
                 require(not extra, "Hidden", f"{request.conversation} was shown {extra} of {name}")
 
-    def _check_results(self, request, agent):
+    def _check_results(self, request, agent, calls):
         due, ids = [], []
         for message in request.messages:
             self.said.add(message.content)
@@ -159,7 +169,7 @@ class Books:
                 due = [call.id for call in message.calls]
                 ids += due
         require(not due, "Results", f"{due} have no result in {request.conversation}")
-        require(ids == list(agent.calls), "Results", f"{request.conversation} holds the calls {ids}")
+        require(ids == calls, "Results", f"{request.conversation} holds the calls {ids}")
 
     def _check_result(self, call, result):
         what = f"{call.id}, {call.tool}, is reported as {result}"

@@ -7,7 +7,10 @@ from tests.simulator.ledger import Agent, Call, Run, orders_of
 from tests.simulator.naive import Authority, any_value, has, require
 
 PLANS = {plan.name: plan for plan in sc.TOOLS}
-CLOSED = ("no user", "no answer", "no lookup")
+GUARANTEE_OF = {
+    **dict.fromkeys(["no user", "no answer", "no lookup"], "Closed"),
+    **dict.fromkeys(["widening", "budget of calls", "total"], "Narrower"),
+}
 
 
 class Decisions:
@@ -35,7 +38,13 @@ class Decisions:
         require(event["at"] >= run.input.get("at", 0), "Exact", f"time went back in {run.id}")
         latest = self.append.clock + sc.MAX_SKEW_SECONDS + 0.001
         require(event["at"] <= latest, "Exact", f"{event['type']} is dated in the future")
+        known = event.get("revision", 0) < len(run.graphs)
+        require(known, "Isolated", f"{run.id} was judged at a revision that its tenant doesn't have")
+        late = event["type"] in ("call.returned", "token.issued")
+        require(late or not run.status, "Ends", f"{event['type']} reached {run.id} after its end")
         run.input = event
+        if event["type"] == "token.issued":
+            require(self.append.process in run.drivers, "Once", f"a stranger to {run.id} logged a token")
         if event["type"] in ("model.replied", "model.failed", "call.prepared"):
             require(self.append.process is run.driver, "Once", f"{run.id} has two drivers")
             run.active_at = event["at"]
@@ -75,12 +84,13 @@ class Decisions:
             [*earlier],
         )
         books.runs[run.id] = run
-        run.input = event
+        self._input(run, event)
         self._fresh(run, asked[0])
         if run.may_begin():
             for other in earlier:
                 theirs = books.wishes[other.wish["prompt"]]
-                if len(asked) == len(theirs) == 1 and asked[0].process is theirs[0].process:
+                one_door = len(asked) == len(theirs) == 1 and asked[0].process is theirs[0].process
+                if one_door and wish["prompt"] not in books.left:
                     require(theirs[0].tick < asked[0].tick, "Sessions", f"{other.id} overtook {run.id}")
                 self.seen["a prompt queued in its session"] += not other.status
             earlier.append(run)
@@ -98,6 +108,7 @@ class Decisions:
         self.seen["a run resumed on changed code"] += bool(run.driver) and process.code is not run.code
         self.seen["a run moved between live processes"] += run.driver not in (None, process, *self.books.dead)
         run.driver, run.code, run.fence = process, process.code, tuple(event["fence"])
+        run.drivers.add(process)
         run.idle, run.active_at = run.now - run.active_at, run.now
 
     def deadlines_shifted(self, run, event):
@@ -201,7 +212,7 @@ class Decisions:
         require(
             not self._out_of_tokens(agent), "Narrower", f"{agent.id} of {run.id} is past its model tokens"
         )
-        agent.offers[run.driver] = (agent.turn, *run.offer(agent))
+        agent.offers[run.driver] = (agent.turn, list(agent.calls), *run.offer(agent))
 
     def model_replied(self, run, event):
         agent, reply = run.agents[event["grant"]], self.trace[int(event["reply"]["reasoning"])]
@@ -336,8 +347,7 @@ class Decisions:
             not call.settled and not call.child, "Once", f"{call.id} of {run.id} went ahead after its end"
         )
         why = self._objection(run, call)
-        checker = "Closed" if why in CLOSED else "Checked"
-        checker = "Narrower" if why in ("widening", "budget of calls", "total") else checker
+        checker = GUARANTEE_OF.get(why, "Checked")
         require(not why, checker, f"{call.id} of {run.id}, {call.tool}({call.arguments}), went ahead: {why}")
 
     def _needs_approval(self, call):

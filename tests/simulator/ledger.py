@@ -66,6 +66,7 @@ class Run:
     earlier: list
     """The runs before it in its session."""
     driver: object = None
+    drivers: set = field(default_factory=set)
     fence: tuple = (0, 0)
     input: dict = field(default_factory=dict)
     """The latest, which the decisions that follow are derived from."""
@@ -142,9 +143,9 @@ class Run:
         return None
 
     def offer(self, agent):
-        """The tools to define; the sub-agents that may be named, with their tools; and those that must be."""
+        """What hides each tool, if anything; the sub-agents that may be named; and those that must be."""
         plan, may, must = self.code.agents[agent.name], {}, set()
-        tools = {tool for tool in plan.tools if not self.hindrance(agent.authority, agent.lineage, tool)}
+        tools = {tool: self.hindrance(agent.authority, agent.lineage, tool) for tool in plan.tools}
         for name in plan.delegates if agent.authority.depth else ():
             if self.may_talk_to(name):
                 passed = agent.authority.passed_to(self.code, name, self.now)

@@ -121,7 +121,7 @@ class People:
         except TimeoutError:
             if not patience.expired():
                 raise
-            self.sim.seen["a caller went away"] += 1
+            self.sim.note("left", process, prompt=wish["prompt"])
         else:
             self._told(process, run, settled=True, prompt=wish["prompt"])
 
@@ -172,7 +172,7 @@ class People:
             self.sim.note("answering", process, run=run, call=call.id, by=by, approved=approved)
             await (app.approve if approved else app.reject)(run, call.id, by=self.principal(*by))
             self.sim.note("answered", process, run=run, call=call.id, by=by, approved=approved)
-        if rng.random() < 0.8:
+        if not fit and rng.random() < 0.8:
             await self.resume(process, run)
 
     async def revoke(self, process, run=None, grant=None):

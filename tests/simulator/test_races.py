@@ -6,10 +6,11 @@ from collections import Counter
 from functools import wraps
 from types import SimpleNamespace
 
-from counterfoil.agents import call, delegate, tool
-from counterfoil.credentials import Principal
+from counterfoil.agents import ToolContext, call, delegate, tool
+from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import Orchestrator
 from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.store import StoreError
 from tests.simulator.disk import Disk, SimulatedStore
 from tests.simulator.loop import VirtualLoop
 from tests.simulator.simulation import KEYS
@@ -161,3 +162,44 @@ async def test_the_host_is_asked_about_a_call_though_an_unsaved_check_has_withhe
     async with stage.app(boss, before=before, permission_source=source) as app:
         run = await app.run("Pay.", user=Principal("user:ann"), run_id="race")
     assert ([denial.reason for denial in run.denials], stage.paid) == (["revoked", "permission"], [])
+
+
+@staged
+async def test_a_resumption_that_conflicts_still_leaves_the_time_at_rest_uncounted(stage):
+    now = [1_900_000_000]
+    child = scripted("child", [call("pay"), "Done."], tools=[stage.tool(idempotent=True)])
+    other = scripted("other", [lambda request: asyncio.sleep(100)])
+    tasks = [delegate("child", "Go.", ttl=60), delegate("other", "Go.")]
+    boss = scripted("boss", [tasks, "Done."], delegates=[child, other])
+
+    async def fail():
+        raise StoreError("As in a crash, the log gets no record of the pause.")
+
+    async with stage.app(boss, before={"run.paused": fail}, clock=lambda: now[0]) as app:
+        await app.submit("Pay.", user=ANN, run_id="race")
+        await asyncio.sleep(1)
+    now[0] += 3600
+    before = {"run.resumed": lambda: app.revoke("race", "g3")}
+    async with stage.app(boss, before=before, clock=lambda: now[0]) as app:
+        await app.resume("race")
+    assert [result.get("result") for result in results(boss)] == ["Done.", None]
+
+
+@staged
+async def test_nothing_reopens_a_run_that_ends_as_its_last_token_is_logged(stage):
+    now = [1_900_000_000]
+
+    @tool(permission="pay")
+    async def pay(ctx: ToolContext) -> str:
+        ctx.token("bank")
+        await asyncio.sleep(10)
+        return "paid"
+
+    clerk = scripted("clerk", [call("pay")], tools=[pay])
+    async with stage.app(clerk, clock=lambda: now[0]) as app:
+        await app.submit("Pay.", user=ANN, run_id="race", scope=Scope(ttl=60))
+        await asyncio.sleep(1.05)
+        now[0] += 3600
+    async with stage.app(clerk) as app:
+        run = await app.get("race")
+    assert (run.status, run.reason) == ("failed", "expired")
