@@ -43,7 +43,7 @@ class Dispatcher(ABC, Generic[D]):
 
     def _require_open(self) -> None:
         if self._closing:
-            raise Conflict("This orchestrator is closing. The run can be resumed by another.")
+            raise Conflict("This orchestrator is closing. Another can resume the run, or wait for it.")
 
     def require_agent(self, journal: Journal) -> None:
         request = journal.state.request

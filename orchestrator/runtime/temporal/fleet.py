@@ -123,18 +123,7 @@ class Fleet(Dispatcher[Journal]):
         callers.count += 1
         callers.started |= drive is not None
         try:
-            seen, woken = journal.head.seq, drive is not None
-            while journal.state.can_move(self.log.now()):
-                if (journal.state.abandoned or not woken) and await self.take(journal):
-                    callers.started = True
-                woken = True
-                await self._news(journal)
-                if listener:
-                    for event in journal.events[seen:]:
-                        for update in updates(event, journal.state):
-                            listener(update)
-                seen = journal.head.seq
-            return journal
+            return await self.spawn(self._follow(journal, listener, callers, woken=drive is not None))
         except asyncio.CancelledError:
             if caller and callers.count == 1 and callers.started:
                 self.spawn(self._pause(run_id))
@@ -143,6 +132,22 @@ class Fleet(Dispatcher[Journal]):
             callers.count -= 1
             if caller and not callers.count:
                 del self._callers[run_id]
+
+    async def _follow(
+        self, journal: Journal, listener: Listener | None, callers: Callers, *, woken: bool
+    ) -> Journal:
+        seen = journal.head.seq
+        while journal.state.can_move(self.log.now()):
+            if (journal.state.abandoned or not woken) and await self.take(journal):
+                callers.started = True
+            woken = True
+            await self._news(journal)
+            if listener:
+                for event in journal.events[seen:]:
+                    for update in updates(event, journal.state):
+                        listener(update)
+            seen = journal.head.seq
+        return journal
 
     async def _news(self, journal: Journal) -> None:
         self._require_open()
