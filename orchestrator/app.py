@@ -23,6 +23,7 @@ from counterfoil.orchestrator.audit.what_if import Sweep, WhatIf, what_if
 from counterfoil.orchestrator.core.state import Status
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, SessionBusy
 from counterfoil.orchestrator.limits import Limits
+from counterfoil.orchestrator.log.codec import Events
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Clock
 from counterfoil.orchestrator.run import Call, Run, describe
@@ -197,7 +198,7 @@ class Orchestrator:
         return self._describe(journal)
 
     def _describe(self, journal: Journal) -> Run:
-        return describe(journal.state, journal.events, self._owner.services.toolkit.agents)
+        return describe(journal.state, Events(journal.events.items), self._owner.services.toolkit.agents)
 
     async def get(self, run_id: str) -> Run:
         return self._describe(await Journal.load(self._owner.log, run_id, trusted=False))

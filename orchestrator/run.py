@@ -64,7 +64,7 @@ class Run:
     """The calls that wait for an approval."""
     unknown: list[Call] = field(repr=False)
     """The calls that were interrupted and may have had their effect."""
-    events: list[Event] = field(repr=False)
+    events: Sequence[Event] = field(repr=False)
 
 
 def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent]) -> Run:
@@ -88,7 +88,7 @@ def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent])
         denials=[shown for call, shown in calls if call.denial],
         pending=[shown for call, shown in calls if call.phase == "waiting"],
         unknown=[shown for call, shown in calls if call.unknown],
-        events=list(events),
+        events=events,
     )
 
 

@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from pydantic_core import PydanticSerializationError, from_json
 
@@ -81,3 +81,33 @@ def kinds(base: type[Event] = Event) -> Iterator[type[Event]]:
         if hasattr(kind, "type"):
             yield kind
         yield from kinds(kind)
+
+
+class Events(Sequence[Event]):
+    """A run's events. Those given as bytes are decoded when asked for.
+
+    A driver seldom looks back, and as objects they would be most of its memory and collection time.
+    """
+
+    def __init__(self, items: Iterable[Event | bytes] = ()) -> None:
+        self.items = list(items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @overload
+    def __getitem__(self, index: int) -> Event: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Event]: ...
+    def __getitem__(self, index: int | slice) -> Event | list[Event]:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        if isinstance(item := self.items[index], bytes):
+            item = self.items[index] = decode(item)
+        return item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))

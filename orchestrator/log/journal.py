@@ -11,7 +11,7 @@ from counterfoil.orchestrator.core.evolve import begin, evolve
 from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.errors import Gone, NotFound
-from counterfoil.orchestrator.log.codec import encode
+from counterfoil.orchestrator.log.codec import Events, encode
 from counterfoil.orchestrator.log.labels import labels
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS, StreamErased
@@ -41,7 +41,7 @@ class Journal:
         self.log, self.stream, self.state = log, RUNS + request.run, begin(request)
         self.tenant = log.tenant(self.state.tenant)
         self.head = db.EMPTY
-        self.events: list[ev.Event] = []
+        self.events = Events()
         """Those up to `head`, and then any that are not saved yet."""
         self._trusted = trusted
         self._entries: list[db.Entry] = []
@@ -64,7 +64,7 @@ class Journal:
         """Fold in what others have appended. Unsaved events are forgotten."""
         if self._entries:
             events, head = await self.log.streams.read(self.stream, trusted=self._trusted)
-            self.state, self.events = begin(opening(self.state.id, events)), []
+            self.state, self.events = begin(opening(self.state.id, events)), Events()
             self._entries, self._labels = [], {}
         else:
             events, head = await self.log.streams.read(self.stream, self.head, trusted=self._trusted)
@@ -72,7 +72,7 @@ class Journal:
 
     async def _absorb(self, events: list[ev.Event], head: db.Head) -> None:
         for event in events:
-            self.events.append(event)
+            self.events.items.append(event)
             fold(self.state, event, len(self.events))
         self.head = head
         await self.log.catalogue(self.state.catalogue)
@@ -83,27 +83,27 @@ class Journal:
 
     def begin(self, revision: int) -> None:
         """Add the request that this journal was made with."""
-        self.feed(self.state.request, self.state.now, revision)
-        self.state.request = opening(self.state.id, self.events)
+        self.state.request = self.state.request.model_copy(update={"revision": revision})
+        self._take(self.state.request)
 
-    def feed(self, draft: ev.Input, now: float, revision: int) -> list[ev.Event]:
+    def feed(self, draft: ev.Input, now: float, revision: int) -> list[ev.Decision]:
         """Add an input and its decisions, unsaved. The draft must be as it would read back from the log."""
-        event, state, previous = (
-            draft.model_copy(update={"at": now, "revision": revision}),
-            self.state,
-            self.catalogue,
-        )
-        start = len(self.events)
+        return self._take(draft.model_copy(update={"at": now, "revision": revision}))
+
+    def _take(self, event: ev.Input) -> list[ev.Decision]:
+        previous, decisions = self.catalogue, []
         self._add(event)
-        for decision in decide(state, event, Facts(self.catalogue, self.tenant.graph.at(revision), previous)):
+        facts = Facts(self.catalogue, self.tenant.graph.at(event.revision), previous)
+        for decision in decide(self.state, event, facts):
             self._add(decision)
-        return self.events[start + 1 :]
+            decisions.append(decision)
+        return decisions
 
     def _add(self, event: ev.Event) -> None:
         evolve(self.state, event)
-        own, run = labels(event, self.state)
-        self.events.append(event)
-        self._entries.append(db.Entry(encode(event), own))
+        body, (own, run) = encode(event), labels(event, self.state)
+        self.events.items.append(body)
+        self._entries.append(db.Entry(body, own))
         for label in run:
             self._labels.setdefault(label, False)
 
