@@ -111,7 +111,7 @@ async def many(query: Query, place: Place, changes: Changes, *, flips: bool, jso
             console=errors,
             transient=True,
             disable=not errors.is_terminal,
-            redirect_stdout=console().is_terminal,  # findings go above the bar, unless they are piped
+            redirect_stdout=False,
         ) as progress:
             sweep = Sweep(log, _tracked(log, query, progress), changes)
             if not flips:
@@ -133,7 +133,9 @@ async def _tracked(log: Log, query: Query, progress: Progress) -> AsyncIterator[
 
 async def _replay_all(sweep: Sweep, progress: Progress, *, json: bool) -> bool:
     runs = decisions = differ = 0
-    diverged, told = [], set()
+    diverged, told, out = [], set(), console()
+    if out.is_terminal and not progress.disable:
+        out = progress.console  # which keeps the bar below what it prints
     async for recording in sweep:
         result = await _replay(recording, sweep.changes)
         runs, decisions, differ = runs + 1, decisions + result.decisions, differ + (not result.identical)
@@ -141,7 +143,8 @@ async def _replay_all(sweep: Sweep, progress: Progress, *, json: bool) -> bool:
             diverged.append(_as_json(result))
         elif result.divergences:  # one change in the code gives the same diff for every run
             key = hash(result.divergences[0].diff)
-            print_lines(_divergence(result, diff=key not in told))
+            for line in _divergence(result, diff=key not in told):
+                out.print(line, soft_wrap=True)
             told.add(key)
     if not progress.disable:
         progress.stop()

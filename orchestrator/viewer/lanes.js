@@ -1,4 +1,4 @@
-// A lane for each agent. It is a canvas, so that its cost doesn't grow with the number of events on screen.
+// A lane for each agent. It is a canvas, since a long run has thousands of bars.
 
 function makeLanes(select) {
   const HEIGHT = 26, MARGIN = 14;
@@ -57,14 +57,15 @@ function makeLanes(select) {
     Object.assign(canvas, { width: width * density, height: height * density });
     pen.scale(density, density);
     const colour = {};
-    for (const name of ["line", "life", "model", "tool", "wait", "deny", "text", "panel", "accent"]) {
+    for (const name of ["line", "life", "model", "tool", "wait", "deny", "panel", "accent"]) {
       canvas.style.color = `var(--${name})`;
       colour[name] = getComputedStyle(canvas).color;
     }
     const box = (name, x, y, w, h) => {
       pen.fillStyle = colour[name];
+      if (w < 6) return pen.fillRect(x, y, w, h);
       pen.beginPath();
-      pen.roundRect(x, y, w, h, w > 5 ? 2.5 : 0);
+      pen.roundRect(x, y, w, h, 2.5);
       pen.fill();
     };
     fill(byId("ticks"), ticks().map((value) => {
@@ -78,9 +79,11 @@ function makeLanes(select) {
       const thickness = kind === "life" ? 4 : 14, top = lane * HEIGHT + (HEIGHT - thickness) / 2;
       if (right >= left) box(kind, left, top, Math.max(2, right - left - 1), thickness);
     }
-    box("text", toX(place(selected)) - 0.75, 0, 1.5, height);
+    const lastMark = new Map();
     for (const event of laned.filter((event) => event.tone === "denied")) {
       const x = toX(place(event)), y = (agentOf.get(event.grant).lane + 0.5) * HEIGHT;
+      if (x - lastMark.get(y) < 5) continue; // any closer, and their outlines would hide them
+      lastMark.set(y, x);
       pen.beginPath();
       [[0, -8], [8, 0], [0, 8], [-8, 0]].forEach(([dx, dy]) => pen.lineTo(x + dx, y + dy));
       pen.closePath();
@@ -93,6 +96,11 @@ function makeLanes(select) {
     byId("by-time").ariaPressed = byTime;
     byId("by-step").ariaPressed = !byTime;
     byId("unzoom").hidden = !zoom;
+    moveCursor();
+  }
+
+  function moveCursor() {
+    byId("cursor").style.left = scale().toX(place(selected)) + "px";
   }
 
   function nearest(x, y) {
@@ -133,9 +141,10 @@ function makeLanes(select) {
     if (zoom && (place(event) < zoom[0] || place(event) > zoom[1])) {
       const half = (zoom[1] - zoom[0]) / 2;
       zoom = [place(event) - half, place(event) + half];
+      draw();
     }
-    draw();
-    const tracks = canvas.parentNode, top = (agentOf.get(event.grant)?.lane ?? 0) * HEIGHT;
+    moveCursor();
+    const tracks = byId("plot").parentNode, top = (agentOf.get(event.grant)?.lane ?? 0) * HEIGHT;
     tracks.scrollTop = Math.max(Math.min(tracks.scrollTop, top), top + HEIGHT - tracks.clientHeight);
   }
   return { draw, show };

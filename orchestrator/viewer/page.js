@@ -3,6 +3,7 @@
 const ROW_HEIGHT = 27;
 const list = byId("list"), search = byId("search"), routine = byId("routine");
 const denials = events.filter((event) => event.tone === "denied");
+const namesakes = new Set(agents.map((agent) => agent.agent)).size < agents.length;
 const lanes = makeLanes(select);
 let listed = [], selected = events[0], onlyAgent = null;
 
@@ -58,7 +59,8 @@ function filter() {
 function showRows() {
   const first = Math.max(0, Math.floor(list.scrollTop / ROW_HEIGHT) - 5);
   const rows = listed.slice(first, first + Math.ceil(list.clientHeight / ROW_HEIGHT) + 10).map((event, index) => {
-    const row = link("a.row." + event.tone, event, el("span.seq", event.seq), el("span.agent", agentOf.get(event.grant)?.agent),
+    const row = link("a.row." + event.tone, event, el("span.seq", event.seq),
+      el("span.agent", namesakes && el("small", event.grant), agentOf.get(event.grant)?.agent),
       el("span.title", event.title), el("span.text", event.text));
     row.style.top = (first + index) * ROW_HEIGHT + "px";
     row.tabIndex = -1;
@@ -78,7 +80,8 @@ function select(event) {
   }
   const top = listed.indexOf(event) * ROW_HEIGHT, beyond = top + ROW_HEIGHT - list.clientHeight;
   const inView = Math.max(Math.min(list.scrollTop, top), beyond);
-  list.scrollTop = Math.abs(inView - list.scrollTop) > ROW_HEIGHT ? (top + beyond) / 2 : inView;
+  const wanted = Math.abs(inView - list.scrollTop) > ROW_HEIGHT ? (top + beyond) / 2 : inView;
+  if (wanted !== list.scrollTop) list.scrollTop = Math.ceil(wanted / ROW_HEIGHT) * ROW_HEIGHT;
   const position = denials.indexOf(event) + 1;
   fill(byId("denials"), position ? `Denial ${position} of ${denials.length}` : count(denials.length, "denial"), el("kbd", "n"));
   history.replaceState(null, "", "#e" + event.seq);

@@ -13,7 +13,7 @@ function arrowsOf(proof) {
     const from = everyone ? proof.subject : name, key = [kind, from, to].join(" ");
     if (!arrows.has(key)) arrows.set(key, { kind, from, to, labels: [] });
     if (everyone && kind === "missing" && arrows.get(key).labels.length) return;
-    arrows.get(key).labels.push(everyone ? `${relation}, as all` : userset ? `${userset}: ${relation}` : relation);
+    arrows.get(key).labels.push(everyone ? `${relation} (everyone)` : userset ? `${userset}: ${relation}` : relation);
   };
   proof.tuples.forEach(add(proof.allowed ? "proves" : proof.blocked ? "blocks" : "followed"));
   proof.missing.forEach(add("missing"));
@@ -74,10 +74,12 @@ function picture(proof) {
       head = `M${x2} ${y2}l-7 -4v8z`;
       label = { x: middle - 2, y: y1 === y2 ? y1 - 6 : (y1 + y2) / 2 + 4 };
     } else {
-      const [x1, x2] = [from.x + from.width / 2 - 4, to.x + to.width / 2 + 4], turn = x2 > x1 ? 8 : -8;
+      const covered = to.row < columns[to.column].length - 1, side = to.y + TALL - 8;
+      const [x1, x2] = [from.x + from.width / 2 - 4, covered ? to.x - 16 : to.x + to.width / 2 + 4];
+      const turn = x2 > x1 ? 8 : -8, end = covered ? `V${side + 8}q0 -8 9 -8` : `V${to.y + TALL + 7}`;
       floor += 22;
-      d = `M${x1} ${from.y + TALL}V${floor - 8}q0 8 ${turn} 8H${x2 - turn}q${turn} 0 ${turn} -8V${to.y + TALL + 7}`;
-      head = `M${x2} ${to.y + TALL + 1}l-4 7h8z`;
+      d = `M${x1} ${from.y + TALL}V${floor - 8}q0 8 ${turn} 8H${x2 - turn}q${turn} 0 ${turn} -8${end}`;
+      head = covered ? `M${to.x - 1} ${side}l-7 -4v8z` : `M${x2} ${to.y + TALL + 1}l-4 7h8z`;
       label = { x: (x1 + x2) / 2, y: floor - 5 };
     }
     return svg("g", { class: "arrow " + kind }, svg("path", { d }), svg("path", { d: head, class: "tip" }), svg("text", label, text));

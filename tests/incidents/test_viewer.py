@@ -160,7 +160,8 @@ def test_hostile_and_chinese_text_stays_text(db, open_page):
         """() => events.flatMap((event) => {
             select(event);
             document.querySelectorAll("details").forEach((node) => node.ontoggle());
-            return [...document.querySelectorAll("main *, header *")].map((node) => node.localName);
+            const filled = document.querySelectorAll(":is(header, #names, #tree, #rows, #detail) *");
+            return [...filled].map((node) => node.localName);
         })"""
     )
     assert {"svg", "pre"} <= set(tags)
