@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from counterfoil.agents.messages import Frozen
+from counterfoil.agents.messages import Frozen, ToolDefinition
 from counterfoil.agents.specs import AgentSpec, RelatedSpec, ToolSpec
 from counterfoil.credentials import Kind, Principal
 from counterfoil.credentials.principal import EVERYTHING
@@ -39,6 +39,14 @@ class Catalogue(Event):
     @cached_property
     def kinds(self) -> dict[str, dict[str, Kind]]:
         return {name: tool.kinds for name, tool in self.tools.items()}
+
+    @cached_property
+    def definitions(self) -> dict[str, ToolDefinition]:
+        """Each tool as a model sees it when no constraint narrows it."""
+        return {
+            name: ToolDefinition(name=name, description=tool.description, parameters=tool.parameters)
+            for name, tool in self.tools.items()
+        }
 
     @cached_property
     def own_tools(self) -> dict[str, frozenset[str]]:

@@ -11,6 +11,8 @@ from counterfoil.credentials.grants import add, amount
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import AgentState, CallState, Job, State
 
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
+
 
 def begin(request: ev.RunRequested) -> State:
     return State(request, request.user, request.catalogue, now=request.at, active_at=request.at)
@@ -196,7 +198,7 @@ def _call_allowed(event: ev.CallAllowed, state: State) -> None:
         return
     arguments = call.arguments or {}
     for payer in call.agent.lineage():
-        payer.made.append(call)
+        payer.made.append(call.id)
         payer.calls_spent += 1
         for name in payer.grant.totals.keys() & arguments.keys():
             cost = amount(arguments[name]) or Decimal(0)
@@ -291,9 +293,9 @@ def _settle(state: State, call: CallState, code: int | None, message: str | None
     call.phase = "settled"
     call.result = Message(
         role="tool",
-        content=json.dumps({"status": status, **outcome}, ensure_ascii=False),
+        content=_as_json({"status": status, **outcome}),
         call_id=call.id,
-        calls_made=tuple(made.as_made() for made in call.child.made) if call.child else (),
+        calls_made=tuple(state.calls[made].as_made() for made in call.child.made) if call.child else (),
     )
     _assign(state, call, None)
     state.waiting.pop(call.id, None)

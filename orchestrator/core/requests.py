@@ -64,23 +64,24 @@ def _recent(messages: Sequence[Message], most: int | None) -> Sequence[Message]:
 def definitions(agent: AgentState, catalogue: Catalogue) -> tuple[ToolDefinition, ...]:
     offer = agent.offer
     assert offer
-    tools = tuple(_definition(catalogue.tools[name], agent.grant.tools[name]) for name in offer.tools)
+    tools = tuple(
+        _narrowed(catalogue.tools[name], limits)
+        if (limits := agent.grant.tools[name])
+        else catalogue.definitions[name]
+        for name in offer.tools
+    )
     return (*tools, _delegate(offer.delegates, catalogue)) if offer.delegates else tools
 
 
-def _definition(tool: ToolSpec, constraints: Mapping[str, Constraint]) -> ToolDefinition:
-    parameters = tool.parameters
-    if constraints:
-        properties = {
-            name: narrow_schema(schema, constraints[name], tool.kinds[name])
-            if name in constraints
-            else schema
-            for name, schema in parameters.get("properties", {}).items()
-        }
-        # An argument whose default is out of bounds has lost it, and can no longer be left out.
-        needed = [name for name in constraints if name in properties and "default" not in properties[name]]
-        required = list(dict.fromkeys([*parameters.get("required", ()), *needed]))
-        parameters = {**parameters, "properties": properties, "required": required}
+def _narrowed(tool: ToolSpec, constraints: Mapping[str, Constraint]) -> ToolDefinition:
+    properties = {
+        name: narrow_schema(schema, constraints[name], tool.kinds[name]) if name in constraints else schema
+        for name, schema in tool.parameters.get("properties", {}).items()
+    }
+    # An argument whose default is out of bounds has lost it, and can no longer be left out.
+    needed = [name for name in constraints if name in properties and "default" not in properties[name]]
+    required = list(dict.fromkeys([*tool.parameters.get("required", ()), *needed]))
+    parameters = {**tool.parameters, "properties": properties, "required": required}
     return ToolDefinition(name=tool.name, description=tool.description, parameters=parameters)
 
 

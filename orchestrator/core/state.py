@@ -35,8 +35,8 @@ class AgentState:
     calls_spent: int = 0
     tokens_spent: int = 0
     totals_spent: dict[str, Decimal] = field(default_factory=dict)
-    made: list["CallState"] = field(default_factory=list)
-    """The calls that started in its subtree."""
+    made: list[str] = field(default_factory=list)
+    """The calls that started in its subtree. Ids, so that a finished run is freed without the collector."""
     output: Any = None
     ending: ev.AgentEnded | None = None
 
