@@ -51,7 +51,9 @@ class Worker:
             workflows=[Session, Sweeper],
             activities=[self._drive],
             max_concurrent_activities=self._max_runs,
-            max_cached_workflows=0,  # a dead worker's cache would hold up a takeover by 10 s
+            # How long a workflow waits for the worker that has it cached, which may be dead. With no cache
+            # at all, the SDK does one workflow task at a time, and a burst of them times out.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         )
         async with driving, make(task_queue=self._sweep_queue, activities=[self._sweep]):
             try:

@@ -14,7 +14,7 @@ from temporalio.common import RetryPolicy
 
 DRIVE, SWEEP = "counterfoil.drive", "counterfoil.sweep"
 LONGEST_HISTORY = 100
-"""Workers cache no workflow, so each of its tasks reads the whole history."""
+"""In events. A worker that takes over a workflow reads them all."""
 SHORTEST_LIFE = timedelta(seconds=1)
 """Temporal won't use a workflow's id again any sooner, so a quick next prompt would have to wait."""
 
