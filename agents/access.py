@@ -15,6 +15,9 @@ from counterfoil.credentials.constraints import fit
 
 Lookup = Callable[[ToolContext, str], Awaitable[Iterable[Any]]]
 
+LONGEST_WAIT = timedelta(days=36_500)
+"""A deadline has to be a date that can be shown."""
+
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _TEMPLATE = re.compile(r"[^\s:#*{}]+:(?:[^\s:#*{}]|\{[^\s:#*{}]+\})+")
 
@@ -40,6 +43,11 @@ class Related:
             raise DefinitionError(
                 f"{self.object!r} doesn't name an object. Write type:id, with placeholders only in the id "
                 "and no '#', '*' or white space, as in 'order:{order_id}'"
+            )
+        if "}{" in self.object:
+            raise DefinitionError(
+                f"in {self.object!r}, 1 and 23 would name the same object as 12 and 3. "
+                "Put a separator between the placeholders, as in 'repo:{owner}/{repo}'"
             )
         if self.lookup is not None and not callable(self.lookup):
             raise DefinitionError("lookup= takes an async function of (ctx, object)")
@@ -113,12 +121,14 @@ def approval_spec(approval: Approval, kinds: Mapping[str, Kind]) -> ApprovalSpec
     if not isinstance(approval, Approval):
         raise DefinitionError(f"approval= takes Approval('the:approver:permission'), not {approval!r}")
     check_permission(approval.permission)
-    unless = approval.unless or {}
+    unless, expires = approval.unless or {}, seconds(approval.expires, "expires")
+    if expires > LONGEST_WAIT.total_seconds():
+        raise DefinitionError(f"expires= may be at most {LONGEST_WAIT.days} days")
     return ApprovalSpec(
         permission=approval.permission,
         requires=related_specs(approval.requires, kinds),
         unless={name: fitted(name, unless[name], _kind(name, kinds, "unless=")) for name in unless},
-        expires_seconds=seconds(approval.expires, "expires"),
+        expires_seconds=expires,
         allow_self=approval.allow_self,
     )
 

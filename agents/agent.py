@@ -16,7 +16,7 @@ from counterfoil.credentials import Principal, Scope
 
 Instructions = str | Callable[[Principal | None, Any], str | Awaitable[str]]
 
-_FENCED = re.compile(r"```[A-Za-z]*(.*)```", re.DOTALL)
+_FENCED = re.compile(r"```[A-Za-z]*+(.*)```", re.DOTALL)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

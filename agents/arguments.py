@@ -3,6 +3,7 @@
 import json
 import re
 from collections import deque
+from collections.abc import Iterable, Mapping
 from datetime import date, time
 from decimal import Decimal
 from typing import Any, get_args
@@ -10,7 +11,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from counterfoil.agents.errors import DefinitionError
-from counterfoil.agents.schemas import describe, kind_of, nested
+from counterfoil.agents.schemas import branches_again, describe, kind_of, nested
 from counterfoil.agents.values import Unfit, members, options, plain, typed
 
 MAX_PROBLEMS = 5
@@ -29,6 +30,11 @@ class Input:
         self._is_text = self.kind == "string" and not any("format" in part for part in nested(self.schema))
         if any(part.get("format") == "password" for part in nested(self.schema)):
             raise DefinitionError("it would put a secret in the log. Pass secrets through ctx.deps")
+        if branches_again(self.schema):
+            raise DefinitionError(
+                "it has a union that contains itself, where each level of nesting would double the time to "
+                "read it. Give the classes a Literal tag, and the union Field(discriminator=...)"
+            )
 
     def freeze(self, sent: Any, *, strict_names: bool = True) -> Any:
         """Runs the type's validators, once. Raises ValidationError or Unfit."""
@@ -37,7 +43,9 @@ class Input:
             json.dumps(sent), extra="forbid" if strict_names else None, by_alias=False, by_name=True
         )
         _refuse_guesses(sent, value, ())
-        return self.settle(value)
+        rebuilt = typed(self.annotation, plain(value))
+        _refuse_twins(value, rebuilt)
+        return plain(rebuilt)
 
     def settle(self, value: Any) -> Any:
         """The JSON that `thaw` gives back unchanged, even for a loose default such as `Decimal = 0`."""
@@ -62,6 +70,25 @@ def _as_text(sent: Any) -> Any:
 def _holds_decimal(annotation: Any) -> bool:
     """In the schema it is just a number, but it is frozen as text."""
     return any(one is Decimal or any(map(_holds_decimal, get_args(one))) for one in options(annotation))
+
+
+def _refuse_twins(valid: Any, rebuilt: Any) -> None:
+    """JSON doesn't say which class of a union was meant, and a debit must not run as a credit."""
+    if isinstance(valid, set | frozenset) and isinstance(rebuilt, set | frozenset):
+        valid, rebuilt = (sorted(items, key=lambda item: repr(plain(item))) for items in (valid, rebuilt))
+    pairs: Iterable[tuple[Any, Any]] = ()
+    if isinstance(valid, list | tuple | deque) and isinstance(rebuilt, list | tuple | deque):
+        pairs = zip(valid, rebuilt, strict=False)
+    elif (parts := members(valid)) is not None and (others := members(rebuilt)) is not None:
+        are_classes = not isinstance(valid, Mapping) and not isinstance(rebuilt, Mapping)
+        if are_classes and not isinstance(valid, type(rebuilt)):
+            raise TypeError(
+                f"{type(valid).__name__} and {type(rebuilt).__name__} have the same fields, so one "
+                "would be taken for the other. Give each a Literal tag."
+            )
+        pairs = ((part, others.get(name)) for name, part in parts.items())
+    for pair in pairs:
+        _refuse_twins(*pair)
 
 
 def _refuse_guesses(sent: Any, value: Any, path: tuple[str | int, ...]) -> None:

@@ -28,6 +28,7 @@ class FunctionTool(Tool):
         self._returns = returns
         self._connected = connected
         self._origin = object()
+        self._in_group = False
         self.blocking = not any(map(inspect.iscoroutinefunction, _layers(function)))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,6 +40,7 @@ class FunctionTool(Tool):
 
     def member_of(self, group: type, instance: object) -> Self:
         member = copy(self)
+        member._in_group = True
         member._instance = instance if self._is_method else None
         if self.permission is None and not self.public:
             member.permission = _permission_of(group, instance)
@@ -73,6 +75,13 @@ class FunctionTool(Tool):
         return Signature(self._function, self._returns, skip_self=self._is_method)
 
     def interface(self) -> Interface:
+        owner = getattr(self._function, "__qualname__", "").rpartition(".")[0]
+        in_class = inspect.isfunction(self._function) and owner and not owner.endswith("<locals>")
+        if in_class and not self._in_group and self.permission is None and not self.public:
+            raise DefinitionError(
+                f"taken out of {owner} like this, it would lose the class's permission. "
+                "List the class or its instance, or give the tool a permission= of its own"
+            )
         return self._signature.interface
 
     def coerce(self, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -121,6 +121,27 @@ def nested(schema: dict[str, Any]) -> list[dict[str, Any]]:
     return found
 
 
+def branches_again(schema: Schema) -> bool:
+    """Whether two branches of an untagged union lead back into the type by the same way.
+
+    Pydantic tries every branch to its end, so it would read that part once for each, at every level.
+    """
+    definitions = schema.get("$defs", {})
+
+    def ways(branch: Schema, seen: frozenset[str]) -> list[str]:
+        if name := branch.get("$ref", "").rpartition("/")[2]:
+            return [] if name in seen else ways(definitions[name], seen | {name})
+        if "oneOf" in branch:  # tagged, so only one of these is read
+            return [*{way for inner in branch["oneOf"] for way in ways(inner, seen)}]
+        if "anyOf" in branch:
+            return [way for inner in branch["anyOf"] for way in ways(inner, seen)]
+        parts = branch.get("properties") or {f"any {branch.get('type')}": branch}
+        return [name for name, part in parts.items() if any("$ref" in inner for inner in nested(part))]
+
+    unions = (ways(part, frozenset()) for part in nested({"$defs": definitions}) if "anyOf" in part)
+    return any(len(found) > len(set(found)) for found in unions)
+
+
 def kind_of(schema: Schema, definitions: Schema) -> Kind:
     """The kind of an argument's value, or of its items."""
     kinds = {

@@ -17,6 +17,7 @@ from counterfoil.agents.results import Result
 from counterfoil.agents.schemas import Schema
 from counterfoil.agents.tools import Interface, is_blank
 from counterfoil.agents.values import options
+from counterfoil.credentials import Principal
 
 T = TypeVar("T")
 EMPTY = inspect.Parameter.empty
@@ -43,7 +44,7 @@ class Signature:
                 "its result has no declared fields. Annotate the return type (-> None if there is no "
                 "result), or give returns="
             )
-        self.result = _shared(Result, returns)
+        self.result = shared(Result, returns)
         self.interface = self._describe(inspect.getdoc(function) or "")
 
     def _add(self, parameter: inspect.Parameter, annotation: Any) -> None:
@@ -56,6 +57,10 @@ class Signature:
         if options(annotation) == [ToolContext]:
             self.injected.append(parameter.name)
             return
+        if options(annotation) == [Principal]:
+            raise DefinitionError(
+                "the model would choose who that is. Take ctx: ToolContext, and use ctx.user"
+            )
         if parameter.default is EMPTY:
             field = FieldInfo.from_annotation(annotation)
         else:
@@ -66,7 +71,7 @@ class Signature:
             *([Field(discriminator=field.discriminator)] if field.discriminator else []),
         ]
         annotation = Annotated[field.annotation, *rules] if rules else field.annotation
-        self._arguments[parameter.name] = _Argument(_shared(Input, annotation), field)
+        self._arguments[parameter.name] = _Argument(shared(Input, annotation), field)
 
     def _describe(self, docstring: str) -> Interface:
         description, notes = _read_docstring(docstring)
@@ -145,7 +150,7 @@ def resolve(function: Callable[..., Any], annotation: Any) -> Any:
         ) from error
 
 
-def _shared(build: Callable[[Any], T], annotation: Any) -> T:
+def shared(build: Callable[[Any], T], annotation: Any) -> T:
     """Most tools reuse a few types. The text is in the key because `int | str == str | int`."""
     try:
         hash(annotation)

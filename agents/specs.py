@@ -52,6 +52,11 @@ class ToolSpec(Frozen):
     result_fields: tuple[str, ...] = ()
     """Dotted paths of the declared result fields; none for a scalar."""
 
+    @property
+    def absent(self) -> bool:
+        """Its server was not there to list its arguments. No other tool's schema allows unknown ones."""
+        return self.parameters.get("additionalProperties") is True
+
 
 class AgentSpec(Frozen):
     name: str

@@ -155,7 +155,7 @@ def _check_guards(guards: Mapping[str, Related], specs: Iterable[ToolSpec]) -> N
                         f"tool {spec.name!r} has a field of that name inside an argument, where the guard "
                         "can't check it. Make it an argument of its own, or rename the field"
                     )
-            if not any(argument in spec.kinds for spec in specs):
+            if not any(argument in spec.kinds or spec.absent for spec in specs):
                 raise DefinitionError(
                     "no tool has that argument, so it guards nothing. Correct it or remove it"
                 )
@@ -185,6 +185,8 @@ def _agent_spec(agent: Agent, tools: Sequence[Tool], agents: Mapping[str, Agent]
         raise DefinitionError("scope= takes a Scope(...)")
     if agent.max_history is not None and (type(agent.max_history) is not int or agent.max_history < 0):
         raise DefinitionError("max_history= takes a number of messages, zero or more")
+    if agent.output is not None and {"type": "null"} in (agent.output_schema or {}).get("anyOf", ()):
+        raise DefinitionError("an answer can't be None. Give output= a model with an optional field")
     delegates = [child if isinstance(child, str) else child.name for child in agent.delegates]
     for name in delegates:
         if name not in agents:
@@ -214,8 +216,9 @@ def _check_scope(scope: Scope, reachable: Mapping[str, ToolSpec]) -> None:
     kept = list(reachable.values()) if scope.tools is None else [reachable[name] for name in scope.tools]
     for key, constraint in scope.arguments.items():
         tool, argument = key.split(".", 1) if "." in key else (None, key)
-        having = [spec for spec in kept if argument in spec.kinds and tool in (None, spec.name)]
-        if not having:
+        meant = [spec for spec in kept if tool in (None, spec.name)]
+        having = [spec for spec in meant if argument in spec.kinds and not spec.absent]
+        if not having and not any(spec.absent for spec in meant):
             raise DefinitionError(
                 f"the scope constrains {key!r}, which is no argument of its tools. Correct it or remove it"
             )
@@ -223,7 +226,7 @@ def _check_scope(scope: Scope, reachable: Mapping[str, ToolSpec]) -> None:
             with defining(f"tool {spec.name!r}"):
                 access.fitted(argument, constraint, spec.kinds[argument])
     for name in scope.totals:
-        if not any(spec.kinds.get(name) in NUMERIC for spec in kept):
+        if not any(spec.kinds.get(name) in NUMERIC or spec.absent for spec in kept):
             raise DefinitionError(
                 f"the scope totals {name!r}, which none of its tools has as a number. Correct or remove it"
             )

@@ -156,7 +156,9 @@ def _check_ids(spec: ToolSpec) -> None:
     for related in (*spec.requires, *(spec.approval.requires if spec.approval else ())):
         for name in template_fields(related.object):
             parts = nested(spec.parameters["properties"][name])
-            if spec.kinds[name] in ("number", "boolean") or any("properties" in part for part in parts):
+            # As decimals, 7 and 7.0 would be one row and two objects, of which only one is blocked.
+            no_id = spec.kinds[name] in ("number", "decimal", "boolean")
+            if no_id or any("properties" in part for part in parts):
                 raise DefinitionError(
                     f"the argument {name!r} can't be the id in {related.object!r}. "
                     "Make it text, an integer or a list of those"

@@ -20,7 +20,7 @@ from counterfoil.agents.messages import (
     ModelRequest,
     ToolCall,
 )
-from counterfoil.agents.signatures import resolve
+from counterfoil.agents.signatures import resolve, shared
 
 T = TypeVar("T")
 
@@ -43,7 +43,8 @@ class CallResult:
         """The value as that type. Raises ValueError if the call failed."""
         if not self.ok:
             raise ValueError(f"The call failed with {self.code}, so it has no value: {self.message}")
-        return TypeAdapter(cls).validate_json(json.dumps(self.value), by_alias=False, by_name=True)
+        adapter: TypeAdapter[T] = shared(TypeAdapter, cls)
+        return adapter.validate_json(json.dumps(self.value), by_alias=False, by_name=True)
 
 
 @dataclass(slots=True)

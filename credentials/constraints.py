@@ -168,7 +168,9 @@ class Under:
 
 
 def _escapes(path: str) -> bool:
-    return _ESCAPE.search(unicodedata.normalize("NFKC", path)) is not None
+    # Character by character: normalizing a whole run of combining marks takes quadratic time.
+    folded = {ord(character): unicodedata.normalize("NFKC", character) for character in set(path)}
+    return _ESCAPE.search(path.translate(folded)) is not None
 
 
 def _parse(form: object) -> OneOf | Range | Under:
@@ -314,13 +316,19 @@ def admits_fitted(constraint: Constraint, value: object) -> bool:
         return False
 
 
-def narrow_schema(property_schema: Mapping[str, Any], constraint: Constraint, kind: Kind) -> dict[str, Any]:
+def narrow_schema(
+    property_schema: Mapping[str, Any], constraint: Constraint, kind: Kind, root: Mapping[str, Any] = {}
+) -> dict[str, Any]:
     """A copy of an argument's JSON schema that tells the model of the constraint.
 
     A default that is no longer allowed is removed, and the caller should then require the argument.
+    `root` is the schema that references point into.
     """
-    constraint = fit(constraint, kind)
-    schema = _narrowed(property_schema, constraint, kind)
+    try:
+        constraint = fit(constraint, kind)
+    except ScopeError:  # the argument's type has changed since the grant was made
+        return {"description": "No value is allowed.", "not": {}}
+    schema = _narrowed(_written_out(property_schema, root, ()), constraint, kind)
     if "default" in schema and not admits(constraint, schema["default"], kind):
         del schema["default"]
     if isinstance(constraint, Under) or (isinstance(constraint, Range) and kind not in ("integer", "number")):
@@ -328,8 +336,30 @@ def narrow_schema(property_schema: Mapping[str, Any], constraint: Constraint, ki
     return schema
 
 
+def _written_out(schema: Any, root: Mapping[str, Any], seen: tuple[str, ...]) -> Any:
+    """Opens the references on the way to a value, as other arguments may share what they point to."""
+    if isinstance(schema, list):
+        return [_written_out(part, root, seen) for part in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    ways = ("anyOf", "oneOf", "allOf", "items", "prefixItems")
+    opened = {key: _written_out(part, root, seen) if key in ways else part for key, part in schema.items()}
+    if len(opened.get("allOf", ())) == 1 and isinstance(opened["allOf"][0], Mapping):
+        return {**opened.pop("allOf")[0], **opened}
+    if (reference := opened.get("$ref", "")).startswith("#/") and reference not in seen:
+        target: Any = root
+        for key in reference.split("/")[1:]:
+            target = target.get(key) if isinstance(target, Mapping) else None
+        if isinstance(target, Mapping):
+            del opened["$ref"]
+            return {**_written_out(target, root, (*seen, reference)), **opened}
+    return opened
+
+
 def _narrowed(original: object, constraint: Constraint, kind: Kind) -> dict[str, Any]:
     schema = dict(original) if isinstance(original, Mapping) else {}  # `true` is a schema too
+    if "$ref" in schema:  # it may be a list, which an enum beside it would rule out
+        return schema
     nullable = constraint._holds(None)
     if union := next((word for word in ("anyOf", "oneOf") if word in schema), None):
         branches = [_narrowed(branch, constraint, kind) for branch in schema.pop(union)]

@@ -25,6 +25,11 @@ class TokenError(CredentialsError):
         super().__init__(message)
         self.reason = reason
 
+    @property
+    def status(self) -> int:
+        """The HTTP status that a service should answer with."""
+        return {"not_allowed": 403, "widening": 403, "unavailable": 503}.get(self.reason, 401)
+
 
 class KeysError(CredentialsError):
     """Keys can't be read, written or used for what was asked."""

@@ -50,7 +50,8 @@ class Grant(Stored):
     def narrow(self, scope: Scope, kinds: Kinds, now: float, *, strict: bool) -> Self:
         """The meet of this grant and a scope.
 
-        With `strict`, whatever the scope names must be there; without, what is not there is passed over.
+        With `strict`, whatever the scope names must be there; without, what is not there is passed over,
+        and a tool goes if it lacks an argument that is constrained under its name.
         A constraint that doesn't fit its argument is an error either way.
         """
         listed = None if scope.tools is None else set(scope.tools)
@@ -59,9 +60,13 @@ class Grant(Stored):
             _check_names(scope, self.tools, chosen)
         tools: Tools = {}
         bare = [key for key in scope.arguments if "." not in key]
+        qualified = (key.split(".", 1) for key in scope.arguments if "." in key)
+        changed = {tool for tool, name in qualified if name not in chosen.get(tool, ())}
         for tool, arguments in chosen.items():
             if tool not in kinds and (scope.arguments or scope.totals):
-                continue  # it is not registered now, and must not come back unconstrained
+                continue  # its arguments are not known now, and it must not come back unconstrained
+            if tool in changed:
+                continue  # the argument that was to limit it has been renamed or removed
             # Held to order 7, an agent must not keep a search that finds any order by meter.
             if listed is None and not all(name in arguments for name in bare):
                 continue
@@ -175,7 +180,8 @@ def _meet_all(
             try:
                 wish = fit(scope.arguments[key], kind)
             except ScopeError as error:
-                raise ScopeError(f"can't constrain {name} of {tool}: {error}") from None
+                # By the key as it was given: a tool that is held may still be hidden from the model.
+                raise ScopeError(f"can't constrain {key}: {error}") from None
             so_far = result.get(name, wish)
             result[name] = so_far and meet(so_far, wish)
     return by_key(result) if all(result.values()) else None

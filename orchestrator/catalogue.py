@@ -49,6 +49,11 @@ class Catalogue(Event):
         }
 
     @cached_property
+    def known_kinds(self) -> dict[str, dict[str, Kind]]:
+        """For narrowing, which drops a tool that it can't constrain."""
+        return {name: tool.kinds for name, tool in self.tools.items() if not tool.absent}
+
+    @cached_property
     def own_tools(self) -> dict[str, frozenset[str]]:
         return {name: frozenset(agent.tools) for name, agent in self.agents.items()}
 

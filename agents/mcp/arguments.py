@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
+from jsonschema import Draft202012Validator, SchemaError, ValidationError
 from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
+from jsonschema.validators import extend, validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
@@ -48,7 +49,11 @@ class Arguments:
             raise DefinitionError(f"the server's schema is not valid: {error.message[:200]}") from None
         except Unresolvable as error:
             raise DefinitionError(f"the server's schema refers to {error.ref!r}, outside itself") from None
-        self._validator = checker(schema, registry=registry)
+        self._verdicts: dict[tuple[int, int], tuple[Any, str | None]] = {}
+        quick = {"$ref": partial(self._follow_once, checker.VALIDATORS["$ref"]), "uniqueItems": _unique}
+        # Without `$schema`, or a reference to the root would bring back the plain validator.
+        root = {key: part for key, part in schema.items() if key != "$schema"}
+        self._validator = extend(checker, quick)(root, registry=registry)  # type: ignore[no-untyped-call]
         self._properties: Schema = {
             name: part if isinstance(part, dict) else {}
             for name, part in schema.get("properties", {}).items()
@@ -79,7 +84,28 @@ class Arguments:
         pinned: Schema = json.loads(json.dumps(shown).replace('"$ref": "#/definitions/', '"$ref": "#/$defs/'))
         return pinned
 
+    def _follow_once(
+        self, follow: Any, validator: Any, reference: str, value: Any, schema: Schema
+    ) -> Iterator[ValidationError]:
+        """Under a union that contains itself, the work would otherwise double at each level."""
+        key = id(schema), id(value)
+        if key not in self._verdicts:
+            errors = list(follow(validator, reference, value, schema))
+            self._verdicts[key] = (
+                value,
+                errors[0].message if errors else None,
+            )  # held, so its id is not reused
+            yield from errors
+        elif (problem := self._verdicts[key][1]) is not None:
+            yield ValidationError(problem)
+
     def freeze(self, sent: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return self._freeze(sent)
+        finally:
+            self._verdicts.clear()
+
+    def _freeze(self, sent: dict[str, Any]) -> dict[str, Any]:
         # Whatever the schema says of other names: the gate can't check an argument that it doesn't know,
         # and a server may read `Owner` as `owner`.
         wrong = [
@@ -112,7 +138,11 @@ class Arguments:
         return not self._validator.evolve(schema=self._properties[name]).is_valid(None)
 
     def _coerce(self, value: Any, schemas: list[Any]) -> Any:
-        return self._convert(value, [option for schema in schemas for option in self._options(schema)])
+        return self._convert(value, self._all_options(schemas))
+
+    def _all_options(self, schemas: list[Any]) -> list[Schema]:
+        distinct = {id(schema): schema for schema in schemas}
+        return [option for schema in distinct.values() for option in self._options(schema)]
 
     def _convert(self, value: Any, options: list[Schema]) -> Any:
         """The spelling that the schema asks for, where there is just one. Validation comes after."""
@@ -123,7 +153,7 @@ class Arguments:
                 for name, part in value.items()
             }
         if isinstance(value, list):
-            items = [inner for option in options for inner in self._options(option.get("items"))]
+            items = self._all_options([option.get("items") for option in options])
             return [self._convert(item, items) for item in value]
         types = {option.get("type") for option in options}
         if types and None not in types and not types & _TYPES[type(value)]:
@@ -166,6 +196,22 @@ def _respelt(value: Any, types: set[Any]) -> Any:
         with suppress(ValueError):  # an integer of thousands of digits
             return str(int(value) if value == int(value) else value)
     return value
+
+
+def _unique(validator: Any, wanted: bool, value: Any, schema: Schema) -> Iterator[ValidationError]:
+    """jsonschema's own compares every object with every other."""
+    if wanted and isinstance(value, list) and len(set(map(_spelling, value))) < len(value):
+        yield ValidationError("the items should all differ")
+
+
+def _spelling(value: Any) -> str:
+    """The same text for values that JSON Schema holds equal, as it does 1 and 1.0."""
+    whole = json.loads(json.dumps(value), parse_float=lambda text: _whole(float(text)))
+    return json.dumps(whole, sort_keys=True)
+
+
+def _whole(number: float) -> float:
+    return int(number) if number.is_integer() else number
 
 
 def _references(schema: Any) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Servers as an agent's `tools` list them. Each orchestrator makes its own connection."""
 
+import logging
 import os
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from urllib.parse import urlsplit
 from counterfoil.agents.access import seconds
 from counterfoil.agents.errors import DefinitionError, defining
 from counterfoil.agents.extras import require
-from counterfoil.agents.mcp.tools import MCPTool, RemoteTool
+from counterfoil.agents.mcp.tools import AbsentTool, MCPTool, RemoteTool
 from counterfoil.agents.tools import Tool, ToolSource
 
 if TYPE_CHECKING:
@@ -19,11 +20,20 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 
+logger = logging.getLogger("counterfoil.mcp")
+
 
 class _Server(ToolSource):
     def __init__(
-        self, label: str, tools: Iterable[MCPTool], prefix: str, connect_timeout: float | timedelta
+        self,
+        label: str,
+        tools: Iterable[MCPTool],
+        prefix: str,
+        connect_timeout: float | timedelta,
+        connected: bool,
+        optional: bool,
     ) -> None:
+        self._connected, self._optional = connected, optional
         self._label, self._tools, self._prefix = label, tuple(tools), prefix
         self._seconds = seconds(connect_timeout, "connect_timeout")
         if not self._tools or not all(isinstance(tool, MCPTool) for tool in self._tools):
@@ -39,6 +49,9 @@ class _Server(ToolSource):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Sequence[Tool]]:
+        if not self._connected:
+            yield self._absent()
+            return
         require("mcp", "mcp")
         require("jsonschema", "mcp")
         connection = self._connection()
@@ -49,11 +62,17 @@ class _Server(ToolSource):
         finally:
             await connection.close()
 
+    def _absent(self) -> list[Tool]:
+        return [AbsentTool(declared, self._prefix) for declared in self._tools]
+
     async def _pin(self, connection: "Connection") -> list[Tool]:
         listed, failure = await connection.start()
+        if listed is None and self._optional:
+            logger.warning("The server %r is left out until the next start: %s.", self._label, failure)
+            return self._absent()
         if listed is None:
             raise DefinitionError(
-                f"its tools could not be listed ({failure}). It has to be reachable at start-up"
+                f"its tools could not be listed ({failure}). Start it, or declare it optional=True"
             )
         tools: list[Tool] = []
         for declared in self._tools:
@@ -84,12 +103,15 @@ class StdioServer(_Server):
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
         connect_timeout: float | timedelta = 30,
+        connected: bool = True,
+        optional: bool = False,
     ) -> None:
         if isinstance(command, str | os.PathLike) or not command:
             raise DefinitionError("Give the command as a list, such as ['mcp-server-git', '-r', folder]")
         self._command = [os.fspath(part) for part in command]
         self._env, self._cwd = dict(env or {}), cwd and os.fspath(cwd)
-        super().__init__(self._command[0], tools, prefix, connect_timeout)  # an argument may be a secret
+        label = self._command[0]  # an argument may be a secret
+        super().__init__(label, tools, prefix, connect_timeout, connected, optional)
 
     def _connection(self) -> "Connection":
         from counterfoil.agents.mcp.connections import Stdio
@@ -114,6 +136,8 @@ class HttpServer(_Server):
         prefix: str = "",
         headers: Mapping[str, str] | None = None,
         connect_timeout: float | timedelta = 30,
+        connected: bool = True,
+        optional: bool = False,
     ) -> None:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -123,7 +147,8 @@ class HttpServer(_Server):
         if audience is not None and (not isinstance(audience, str) or not audience.strip()):
             raise DefinitionError("audience= takes the name that the server checks tokens for, or None")
         self._url, self._audience, self._headers = url, audience, dict(headers or {})
-        super().__init__(parts.netloc, tools, prefix, connect_timeout)  # a path or a query may be a secret
+        label = parts.netloc  # a path or a query may be a secret
+        super().__init__(label, tools, prefix, connect_timeout, connected, optional)
 
     def _connection(self) -> "Connection":
         from counterfoil.agents.mcp.connections import Http

@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
-from counterfoil.agents.access import Approval, Requires
+from counterfoil.agents.access import Approval, Related, Requires, each
+from counterfoil.agents.arguments import explain
 from counterfoil.agents.context import ToolContext
-from counterfoil.agents.errors import ToolError, defining
+from counterfoil.agents.errors import NotConnected, ToolError, defining
 from counterfoil.agents.results import Result
+from counterfoil.agents.specs import template_fields
 from counterfoil.agents.tools import Interface, Tool
+from counterfoil.agents.values import Unfit, plain
 
 if TYPE_CHECKING:
     from mcp import types
@@ -44,12 +47,8 @@ class MCPTool:
     """Whether the model reads the text of a result that the server marks as an error."""
 
 
-class RemoteTool(Tool):
-    """A declaration together with what the server listed at start-up. Its annotations are never read."""
-
-    def __init__(self, declared: MCPTool, listed: "types.Tool", prefix: str, send: Send) -> None:
-        from counterfoil.agents.mcp.arguments import Arguments
-
+class _Taken(Tool):
+    def __init__(self, declared: MCPTool, prefix: str) -> None:
         super().__init__(
             prefix + declared.tool if declared.name is None else declared.name,
             permission=declared.permission,
@@ -60,22 +59,79 @@ class RemoteTool(Tool):
             approval=declared.approval,
             timeout=declared.timeout,
         )
-        self.listed, self._declared, self._send = listed, declared, send
+        self._declared = declared
+        with defining(f"Tool {self.name!r}"):
+            self._result = Result(declared.returns)
+
+    def _ids(self) -> list[str]:
+        """The arguments that name objects."""
+        needs = (*self.requires, *each(getattr(self.approval, "requires", None)))
+        templates = (need.spec.object for need in needs if isinstance(need, Related))
+        return list(dict.fromkeys(name for template in templates for name in template_fields(template)))
+
+
+class AbsentTool(_Taken):
+    """Of a server that is not there. It is hidden and checked like any other, and then answers 501."""
+
+    def __init__(self, declared: MCPTool, prefix: str) -> None:
+        super().__init__(replace(declared, approval=None), prefix)  # nobody is asked to approve a 501
+
+    def interface(self) -> Interface:
+        ids = self._ids()
+        parameters = {
+            "type": "object",
+            "properties": {name: {} for name in ids},
+            "required": ids,
+            "additionalProperties": True,
+        }
+        description = self._declared.description or NotConnected().message
+        return Interface(description, parameters, dict.fromkeys(ids, "other"), self._result.fields)
+
+    def coerce(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        ids = {name: arguments.get(name) for name in self._ids()}
+        try:
+            return {name: plain(value, (name,)) for name, value in ids.items()}
+        except Unfit as error:
+            raise ToolError(f"Fix the arguments and call again. {explain(error)}") from None
+
+    async def invoke(self, frozen: dict[str, Any], ctx: ToolContext) -> None:
+        raise NotConnected
+
+
+class RemoteTool(_Taken):
+    """A declaration together with what the server listed at start-up. Its annotations are never read."""
+
+    def __init__(self, declared: MCPTool, listed: "types.Tool", prefix: str, send: Send) -> None:
+        from counterfoil.agents.mcp.arguments import Arguments
+
+        super().__init__(declared, prefix)
+        self.listed, self._send = listed, send
         with defining(f"Tool {self.name!r}"):
             self._arguments = Arguments(listed.input_schema)
-            self._result = Result(declared.returns)
+
+    def _numeric_ids(self) -> list[str]:
+        """Servers in Go and JavaScript describe a whole number as a `number`."""
+        return [name for name in self._ids() if self._arguments.kinds.get(name) == "number"]
 
     def interface(self) -> Interface:
         description = self._declared.description
         return Interface(
             (self.listed.description or "") if description is None else description,
             self._arguments.parameters,
-            self._arguments.kinds,
+            self._arguments.kinds | dict.fromkeys(self._numeric_ids(), "integer"),
             self._result.fields,
         )
 
     def coerce(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return self._arguments.freeze(arguments)
+        frozen = self._arguments.freeze(arguments)
+        for name in self._numeric_ids():
+            value = frozen.get(name)
+            for item in value if isinstance(value, list) else [value]:
+                # The server would cut 7.5 to 7, and round a longer number to its neighbour.
+                if isinstance(item, float) or (isinstance(item, int) and abs(item) >= 2**53):
+                    problem = "Input should be a whole number below 2^53"
+                    raise ToolError(f"Fix the arguments and call again. {name!r}: {problem}.")
+        return frozen
 
     async def invoke(self, frozen: dict[str, Any], ctx: ToolContext) -> "types.CallToolResult":
         result = await self._send(self, frozen, ctx)

@@ -47,8 +47,7 @@ def create_app(clock: Callable[[], float] = time.time) -> FastAPI:
                 now=clock(),
             )
         except TokenError as error:
-            status = {"not_allowed": 403, "unavailable": 503}.get(error.reason, 401)
-            raise HTTPException(status, str(error)) from error
+            raise HTTPException(error.status, str(error)) from error
         reference = f"{claims.task}/{claims.call}"  # the same on every attempt at one call
         payment = Payment(**refund.model_dump(), user=claims.sub, agents=claims.agents, reference=reference)
         paid = ledger.setdefault((claims.tenant, refund.order_id), payment)

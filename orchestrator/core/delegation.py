@@ -1,6 +1,6 @@
 """Grants: the root's, a child's, and which children are on offer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from counterfoil.agents.specs import AgentSpec
@@ -18,7 +18,7 @@ def root_grant(state: State, catalogue: Catalogue) -> Grant:
     grant = Grant.root(ROOT, entry.name, tools, catalogue.max_depth)
     for scope in (entry.scope, state.request.scope):
         if scope is not None:
-            grant = grant.narrow(scope, catalogue.kinds, state.now, strict=False)
+            grant = grant.narrow(scope, catalogue.known_kinds, state.now, strict=False)
     return grant
 
 
@@ -42,7 +42,7 @@ def child_grant(state: State, call: CallState, facts: Facts, lookups: ev.Lookups
     if asked.tools is not None:
         asked = asked_scope({**arguments, "tools": [tool for tool in asked.tools if tool in grant.tools]})
     try:
-        return grant.narrow(asked, catalogue.kinds, state.now, strict=True)
+        return grant.narrow(asked, catalogue.known_kinds, state.now, strict=True)
     except ScopeError as error:
         return Refusal("scope" if error.reason == "not_held" else "invalid_arguments", str(error), str(error))
 
@@ -59,20 +59,36 @@ def on_offer(state: State, parent: AgentState, facts: Facts) -> dict[str, tuple[
         if agent_gate(state, catalogue.agents[name], facts):
             continue
         grant = _widest_child(state, parent, catalogue.agents[name], catalogue)
-        child, reach = AgentState(grant, parent, None, None), catalogue.reach[name]
-        tools = tuple(
-            tool
-            for tool in sorted(grant.tools)
-            if reach.tools[tool] <= grant.depth and not gate(state, child, catalogue.tools[tool], facts)
-        )
+        child, below = AgentState(grant, parent, None, None), [*_subtree(state, grant, facts)]
+        own = {tool for held in below for tool in catalogue.own_tools[held.agent] if tool in held.tools}
+        tools = tuple(tool for tool in sorted(own) if not gate(state, child, catalogue.tools[tool], facts))
         # An agent that was never meant to have tools, such as a writer, needs none to be of use.
-        if tools or any(
-            hops <= grant.depth and not catalogue.reach[a].tools for a, hops in reach.agents.items()
-        ):
+        if tools or any(not catalogue.reach[held.agent].tools for held in below):
             offer[name] = tools
     return offer
 
 
+def _subtree(state: State, top: Grant, facts: Facts) -> Iterator[Grant]:
+    """Who could work under a grant, with which tools. Paths that meet are merged, as there can be many."""
+    catalogue, level = facts.catalogue, [top]
+    while level:
+        yield from level
+        passed: dict[tuple[str, int], dict[str, Any]] = {}
+        for grant in level:
+            for name in catalogue.agents[grant.agent].delegates if grant.depth else ():
+                passed.setdefault((name, grant.depth - 1), {}).update(grant.tools)
+        level = [
+            _scoped(state, top.model_copy(update={"agent": name, "tools": tools, "depth": depth}), catalogue)
+            for (name, depth), tools in passed.items()
+            if not agent_gate(state, catalogue.agents[name], facts)
+        ]
+
+
 def _widest_child(state: State, parent: AgentState, spec: AgentSpec, catalogue: Catalogue) -> Grant:
     grant = parent.grant.child(f"g{len(state.agents) + 1}", spec.name, catalogue.reach[spec.name].tools)
-    return grant if spec.scope is None else grant.narrow(spec.scope, catalogue.kinds, state.now, strict=False)
+    return _scoped(state, grant, catalogue)
+
+
+def _scoped(state: State, grant: Grant, catalogue: Catalogue) -> Grant:
+    scope = catalogue.agents[grant.agent].scope
+    return grant if scope is None else grant.narrow(scope, catalogue.known_kinds, state.now, strict=False)

@@ -39,7 +39,7 @@ def without_graph(
     return (
         (None if tool.public else unpermitted(state.user, tool.permission))
         or ungranted(agent.grant, tool, arguments)
-        or (None if paid else overspent(agent, arguments or {}))
+        or (None if paid else overspent(agent, tool, arguments))
     )
 
 
@@ -60,7 +60,7 @@ def ungranted(grant: Grant, tool: ToolSpec, arguments: Mapping[str, Any] | None)
     return None
 
 
-def overspent(agent: AgentState, arguments: Mapping[str, Any]) -> Refusal | None:
+def overspent(agent: AgentState, tool: ToolSpec, arguments: Mapping[str, Any] | None) -> Refusal | None:
     for payer in agent.lineage():
         grant = payer.grant
         if grant.max_calls is not None and payer.calls_spent >= grant.max_calls:
@@ -68,9 +68,12 @@ def overspent(agent: AgentState, arguments: Mapping[str, Any]) -> Refusal | None
                 "budget", f"grant {grant.id} has made its {grant.max_calls} calls", "no calls are left"
             )
         for name, total in grant.totals.items():
+            if arguments is None or name not in tool.kinds:
+                continue
             left = add(total, payer.totals_spent.get(name, Decimal(0)).copy_negate())
-            if name in arguments and ((cost := amount(arguments[name])) is None or cost > left):
+            if (cost := amount(arguments.get(name))) is None or cost > left:  # none often means "all"
                 rule = f"{name} has {left} left of a total of {total}"
+                rule += ", and must be given as a number" if cost is None else ""
                 return Refusal("budget", f"under grant {grant.id}, {rule}", hint=rule)
     return None
 

@@ -1,5 +1,6 @@
 """A run as a whole: admitted, started, resumed, revoked, cancelled, and overtaken by time."""
 
+from counterfoil.credentials import ScopeError
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.calls import deny, interrupt
 from counterfoil.orchestrator.core.delegation import root_grant
@@ -25,8 +26,15 @@ def on_requested(state: State, event: ev.Input, facts: Facts) -> Decisions:
 
 def on_started(state: State, event: ev.RunStarted, facts: Facts) -> Decisions:
     yield from on_requested(state, event, facts)  # again, since the run may have queued for long
-    if not state.ending:
-        yield ev.GrantIssued(grant=root_grant(state, facts.catalogue))
+    if state.ending:
+        return
+    try:
+        grant = root_grant(state, facts.catalogue)
+    except ScopeError as error:
+        message = f"The tools have changed since the run was asked for, and its scope {error}."
+        yield ev.RunEnded(status="failed", reason="agent_changed", message=message)
+    else:
+        yield ev.GrantIssued(grant=grant)
 
 
 def on_resumed(state: State, event: ev.RunResumed, facts: Facts) -> Decisions:

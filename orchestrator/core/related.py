@@ -15,6 +15,9 @@ from counterfoil.orchestrator.events import Lookups
 from counterfoil.relations import RelationError
 from counterfoil.relations.tuples import valid_id
 
+MAX_NAME_CHARACTERS = 256
+"""On average over the most objects allowed. Each is logged, and one long id can be part of them all."""
+
 
 class Unnamed(Exception):
     """A call's arguments don't name an object."""
@@ -83,16 +86,22 @@ def objects(need: RelatedSpec, arguments: Mapping[str, Any], most: int) -> list[
             # In `{owner}/{repo}`, an owner with a slash could pass for another owner's repository.
             separator = next((piece[0] for piece in pieces[position + 1 :] if piece[1] is not None), "")
             choices.append(_ids(name, arguments.get(name), separator))
-    if math.prod(map(len, choices)) > most:
+    if (count := math.prod(map(len, choices))) > most:
         rule = f"a call may name at most {most} objects"
         raise Unnamed("limit", f"{rule} (Limits.max_objects)", rule)
+    room = MAX_NAME_CHARACTERS * max(most, 1000)
+    if sum(sum(map(len, ids)) * (count // len(ids)) for ids in choices) > room:
+        rule = f"the objects that a call names may take at most {room} characters in all"
+        raise Unnamed("limit", rule, rule)
     return ["".join(parts) for parts in product(*choices)]
 
 
 def _ids(name: str, value: Any, separator: str) -> list[str]:
     items = value if isinstance(value, list) and value else [value]
     for item in items:
-        if type(item) not in (str, int) or not valid_id(str(item)) or (separator and separator in str(item)):
+        # The first separator must be the one that follows the id: "x-" before "--" would end early.
+        ends_early = separator and f"{item}{separator}".find(separator) < len(str(item))
+        if type(item) not in (str, int) or not valid_id(str(item)) or ends_early:
             raise Unnamed("relation", f"the value of {name} names no object")
     return list(dict.fromkeys(map(str, items)))
 

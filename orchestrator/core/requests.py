@@ -75,7 +75,9 @@ def definitions(agent: AgentState, catalogue: Catalogue) -> tuple[ToolDefinition
 
 def _narrowed(tool: ToolSpec, constraints: Mapping[str, Constraint]) -> ToolDefinition:
     properties = {
-        name: narrow_schema(schema, constraints[name], tool.kinds[name]) if name in constraints else schema
+        name: narrow_schema(schema, constraints[name], tool.kinds[name], tool.parameters)
+        if name in constraints
+        else schema
         for name, schema in tool.parameters.get("properties", {}).items()
     }
     # An argument whose default is out of bounds has lost it, and can no longer be left out.

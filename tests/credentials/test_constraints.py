@@ -198,7 +198,10 @@ def test_a_constraint_that_makes_no_sense_for_the_argument_is_an_error(constrain
 def test_a_narrowed_schema_shows_the_constraint(annotation, kind, constraint, valid, invalid):
     schema = create_model("Arguments", x=(annotation, ...)).model_json_schema()
     before = repr(schema)
-    narrowed = {**schema, "properties": {"x": narrow_schema(schema["properties"]["x"], constraint, kind)}}
+    narrowed = {
+        **schema,
+        "properties": {"x": narrow_schema(schema["properties"]["x"], constraint, kind, schema)},
+    }
     validator = Draft202012Validator(narrowed)
     assert [value for value in [*valid, *invalid] if validator.is_valid({"x": value})] == valid
     assert repr(schema) == before

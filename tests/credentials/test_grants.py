@@ -135,7 +135,7 @@ def test_a_refusal_does_not_tell_whether_an_unheld_tool_exists(ask):
         ({"arguments": {"get.meter": OneOf([1])}}, "meter"),
         ({"tools": ["get"], "arguments": {"meter": OneOf([1])}}, "meter"),
         ({"tools": ["get"], "arguments": {"search.meter": OneOf([1])}}, "search"),
-        ({"arguments": {"meter": Range(max=1)}}, "meter of search"),
+        ({"arguments": {"meter": Range(max=1)}}, "constrain meter: it takes strings"),
         ({"totals": {"price": 1}}, "price"),
         ({"totals": {"meter": 1}}, "meter"),
     ],

@@ -382,3 +382,8 @@ def test_importing_the_package_loads_no_sibling_and_no_cryptography():
     script = "import sys, counterfoil.credentials; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not modules & {"jwt", "cryptography", "counterfoil.agents", "counterfoil.store"}
+
+
+def test_a_refusal_says_which_http_status_to_answer_with():
+    reasons = ["invalid", "expired", "not_allowed", "widening", "unavailable"]
+    assert [TokenError("no", reason).status for reason in reasons] == [401, 401, 403, 403, 503]
