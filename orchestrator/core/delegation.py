@@ -71,7 +71,7 @@ def on_offer(state: State, parent: AgentState, facts: Facts) -> dict[str, tuple[
 def _subtree(state: State, top: Grant, facts: Facts) -> Iterator[Grant]:
     """Who could work under a grant, with which tools. Paths that meet are merged, as there can be many."""
     catalogue, level = facts.catalogue, [top]
-    while level:
+    for _ in range(top.depth + 1):
         yield from level
         passed: dict[tuple[str, int], dict[str, Any]] = {}
         for grant in level:
