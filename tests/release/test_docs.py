@@ -27,6 +27,8 @@ async def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
         outcome = eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), vars(module))
         if inspect.iscoroutine(outcome):
             await outcome
+    if "main" in vars(module):  # a whole program, which has not run since it was only imported
+        await module.main()
 
 
 def anchors(page):
