@@ -9,6 +9,8 @@ This is the stored format. A field at its default is not written, so a default c
 
 from typing import Any, ClassVar, Literal
 
+from pydantic import Field
+
 from counterfoil.agents.messages import Frozen, ModelReply
 from counterfoil.credentials import Claims, Grant, Principal, Scope
 from counterfoil.relations import RelationTuple
@@ -61,7 +63,7 @@ class RunRequested(Input):
     scope: Scope | None = None
     context: Any = None
     instructions: str | None = None
-    lookups: Lookups = {}
+    lookups: Lookups = Field(default_factory=dict)
     trial: str | None = None
     """The reason for an administrator's trial run."""
 
@@ -169,8 +171,8 @@ class ModelPostponed(Decision):
     seconds: float
 
 
-class AnswerRejected(Decision):
-    type = "answer.rejected"
+class OutputRejected(Decision):
+    type = "output.rejected"
     grant: str
     message: str
 
@@ -202,7 +204,7 @@ class CallPrepared(Input):
     """Permissions that the host no longer confirms."""
     unanswered: bool = False
     """The host failed to answer."""
-    lookups: Lookups = {}
+    lookups: Lookups = Field(default_factory=dict)
     instructions: str | None = None
     """For a sub-agent whose instructions depend on the user."""
 
@@ -262,7 +264,7 @@ class ApprovalAnswered(Command):
     approved: bool
     by: Principal
     reason: str = ""
-    lookups: Lookups = {}
+    lookups: Lookups = Field(default_factory=dict)
 
 
 class ApprovalGranted(Decision):

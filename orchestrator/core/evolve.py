@@ -161,7 +161,7 @@ def _model_postponed(event: ev.ModelPostponed, state: State) -> None:
 
 
 @_evolve.register
-def _answer_rejected(event: ev.AnswerRejected, state: State) -> None:
+def _output_rejected(event: ev.OutputRejected, state: State) -> None:
     agent = state.agents[event.grant]
     agent.corrections += 1
     _say(agent, Message(role="user", content=event.message, correction=True))

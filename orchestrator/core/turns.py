@@ -56,7 +56,7 @@ def on_replied(state: State, event: ev.ModelReplied, facts: Facts) -> Decisions:
     elif event.problem is None:
         yield ev.AgentEnded(grant=event.grant)
     elif agent.corrections < limits.max_corrections:
-        yield ev.AnswerRejected(grant=event.grant, message=event.problem)
+        yield ev.OutputRejected(grant=event.grant, message=event.problem)
     else:
         message = f"{agent.name} gave no valid answer: {event.problem}"
         yield from stop(state, agent, "invalid_output", message, facts)
