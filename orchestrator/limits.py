@@ -26,7 +26,7 @@ class Limits(Frozen):
     max_corrections: int = Field(2, ge=0)
     """Times that a badly typed answer goes back to the model."""
     max_threads: PositiveInt = 40
-    """Synchronous tools running at once in one orchestrator."""
+    """Synchronous tools running at once in one orchestrator, not counting those that were given up on."""
     tool_seconds: PositiveFloat = 300
     model_seconds: PositiveFloat = 600
     host_seconds: PositiveFloat = 10

@@ -43,6 +43,7 @@ class Journal:
         self.head = db.EMPTY
         self.events = Events()
         """Those up to `head`, and then any that are not saved yet."""
+        self.unsaved_bytes = 0
         self._trusted = trusted
         self._entries: list[db.Entry] = []
         self._labels: dict[tuple[str, str], bool] = {}
@@ -65,7 +66,7 @@ class Journal:
         if self._entries:
             events, head = await self.log.streams.read(self.stream, trusted=self._trusted)
             self.state, self.events = begin(opening(self.state.id, events)), Events()
-            self._entries, self._labels = [], {}
+            self._entries, self._labels, self.unsaved_bytes = [], {}, 0
         else:
             events, head = await self.log.streams.read(self.stream, self.head, trusted=self._trusted)
         await self._absorb(events, head)
@@ -104,6 +105,7 @@ class Journal:
         body, (own, run) = encode(event), labels(event, self.state)
         self.events.items.append(body)
         self._entries.append(db.Entry(body, own))
+        self.unsaved_bytes += len(body)
         for label in run:
             self._labels.setdefault(label, False)
 
@@ -113,5 +115,5 @@ class Journal:
             state, new = self.state, [label for label, saved in self._labels.items() if not saved]
             append = db.Append(self.stream, self.head, self._entries, state.now, None, state.status, new)
             self.head = await self.log.streams.append(append, *others)
-            self._entries = []
+            self._entries, self.unsaved_bytes = [], 0
             self._labels.update(dict.fromkeys(new, True))

@@ -24,6 +24,9 @@ from counterfoil.orchestrator.runtime.thinking import Thinking
 from counterfoil.orchestrator.runtime.updates import Listener, Update, updates
 from counterfoil.orchestrator.runtime.wallet import Wallet
 
+COMMIT_BYTES = 16 * 2**20
+"""Parallel results, each within its limit, could together pass what the store takes at once."""
+
 Stop = Literal["abandon", "pause", "drain"]
 """`drain` lets running tools finish first. `abandon` marks the run as one that nobody waits for."""
 
@@ -99,37 +102,52 @@ class Driver:
         return state.ending is not None or state.fence >= self.fence or caller_left
 
     async def _step(self) -> None:
-        """Decide everything that is due, in one commit."""
-        batch: list[Draft] = []
+        """Decide everything that is due, save it, and then act on it."""
         while True:
             if self._stale:
-                self._stale = False
-                await self.journal.catch_up()
-                if self._finished():
-                    self._inbox = [draft for draft in self._inbox if self._is_late(draft.event)]
-                elif self._took_over and self.journal.state.overdue(self.journal.now()):
-                    self._inbox.append(Draft(ev.TimePassed()))
-            while self._inbox:
-                drafts, self._inbox = self._inbox, []
-                batch += drafts
-                revision = await self.journal.tenant.refresh()  # begins after the drafts were made
-                for draft in sorted(drafts, key=lambda draft: not isinstance(draft.event, ev.CallReturned)):
-                    self._feed(draft, revision)
-                if self._start(only="call"):
-                    await asyncio.sleep(0)  # a check that waits for nothing shares its reply's commit
+                await self._catch_up()
+            batch = await self._decide()
+            full = self.journal.unsaved_bytes > COMMIT_BYTES
             try:
                 await self.journal.commit()
             except db.Conflict:
-                self._stale, self._inbox, batch = True, batch + self._inbox, []
+                self._stale, self._inbox = True, batch + self._inbox
                 continue
             # A rival may have logged the same fence, so only this driver's own append counts.
             self._took_over = self._took_over or (bool(batch) and self.journal.state.fence == self.fence)
-            break
+            if not full:
+                break
         if self._spans:
             self._spans.saved()
         self._publish()
         if self._took_over and not self._finished():
             self._act()
+
+    async def _catch_up(self) -> None:
+        self._stale = False
+        await self.journal.catch_up()
+        if self._finished():
+            self._inbox = [draft for draft in self._inbox if self._is_late(draft.event)]
+        elif self._took_over and self.journal.state.overdue(self.journal.now()):
+            self._inbox.append(Draft(ev.TimePassed()))
+
+    async def _decide(self) -> list[Draft]:
+        """Feed the core as much of the inbox as one commit should hold, and give what was fed."""
+        batch: list[Draft] = []
+        while self._inbox:
+            # Results first: one that is in hand must not be given up on by what comes next to it.
+            drafts = sorted(self._inbox, key=lambda draft: not isinstance(draft.event, ev.CallReturned))
+            self._inbox = []
+            revision = await self.journal.tenant.refresh()  # begins after the drafts were made
+            for position, draft in enumerate(drafts):
+                if self.journal.unsaved_bytes > COMMIT_BYTES:
+                    self._inbox[:0] = drafts[position:]
+                    return batch
+                self._feed(draft, revision)
+                batch.append(draft)
+            if self._start(only="call"):
+                await asyncio.sleep(0)  # a check that waits for nothing shares its reply's commit
+        return batch
 
     def _feed(self, draft: Draft, revision: int) -> None:
         journal, event = self.journal, draft.event
