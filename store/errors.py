@@ -9,6 +9,11 @@ class Conflict(StoreError):
     """A stream's head was not the one that an append named, so nothing of that call was written."""
 
 
+class Missing(StoreError):
+    def __init__(self, location: str) -> None:
+        super().__init__(f"There is no store at {location}. Check the location, or create the store first.")
+
+
 class Damaged(StoreError):
     """A stream holds rows past its own head, which only an edit from outside can cause."""
 

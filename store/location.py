@@ -32,7 +32,7 @@ def parse(location: str | os.PathLike[str]) -> Location:
     if not text or re.search(r"\0|://|^postgres(ql)?:|\bpassword=", text):
         raise StoreError(f"The store's location is neither a path nor a URL. {_FORMS}")
     # Links are followed so that every process finds the same side files.
-    path = Path(os.path.realpath(Path(text).expanduser()))
+    path = Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111 (Path's raises for ~unknown)
     return Location(str(path), path=path)
 
 

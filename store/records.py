@@ -81,9 +81,17 @@ class Found(NamedTuple):
     record: Record
     cursor: str
 
+    @property
+    def order(self) -> tuple[float, ...]:
+        """What a search sorts by, for merging the results of several."""
+        return tuple(map(float, self.cursor.split("_")))
 
-class Labels(NamedTuple):
-    """The `label_digest`s indexed for a stream as a whole, and by `seq` for its events that have any."""
 
-    stream: set[bytes]
-    events: dict[int, set[bytes]]
+class Index(NamedTuple):
+    """All that searches go by for one stream. Each `label_digest` has the time that it is sorted under."""
+
+    kind: str | None
+    created_at: float | None
+    stream: dict[bytes, float]
+    events: dict[int, dict[bytes, float]]
+    """By `seq`, for the events that have labels."""

@@ -6,7 +6,7 @@ from io import StringIO
 from pathlib import Path
 
 from counterfoil.store.database import Rows
-from counterfoil.store.errors import StoreError
+from counterfoil.store.errors import Missing, StoreError
 
 REVISIONS = ("0001",)  # oldest first
 VERSION_TABLE = "counterfoil_version"
@@ -28,7 +28,7 @@ def needs_migration(revision: str | None, location: str, *, read_only: bool, cre
         return False
     if revision is None:
         if read_only or not create:
-            raise missing(location)
+            raise Missing(location)
     elif revision not in REVISIONS:
         raise StoreError(
             f"{location} was written by a newer version of Counterfoil (format {revision!r}; this version "
@@ -43,10 +43,6 @@ def only_id(rows: Rows, location: str) -> str:
     if len(rows) != 1:
         raise StoreError(f"{location} is damaged: it has {len(rows)} ids. Restore it from a backup.")
     return str(rows[0][0])
-
-
-def missing(location: str) -> StoreError:
-    return StoreError(f"There is no store at {location}. Check the location, or create the store first.")
 
 
 def not_empty(location: str) -> StoreError:

@@ -12,17 +12,20 @@ from typing import Any, TypeVar
 from counterfoil.store import schema, sqlite_file
 from counterfoil.store.changes import Call, Stream, apply, kind_of, names_in, new_rows
 from counterfoil.store.database import CHUNK_ROWS, Chunk, Rows
-from counterfoil.store.errors import StoreError
+from counterfoil.store.errors import Missing, StoreError
 from counterfoil.store.locks import FileLocks
 from counterfoil.store.records import EMPTY, Head, Page, Record
 from counterfoil.store.sqlite_file import Onlooker, explain, transaction
 
 T = TypeVar("T")
 
-# An edit from outside can leave text in a BLOB column, and a verifier must still be handed bytes.
+# An edit from outside can leave any type in any column, and a verifier must still be handed the right ones.
 _HASH, _SEAL, _BODY = (f"CAST({column} AS BLOB)" for column in ("hash", "seal", "body"))
-_HEAD = f"SELECT seq, {_HASH} FROM counterfoil_streams WHERE name = ?"
-_STREAMS = f"SELECT name, id, seq, {_HASH}, {_SEAL}, state, created_at FROM counterfoil_streams WHERE name IN"
+_SEQ = "CAST(seq AS INTEGER)"
+_HEAD = f"SELECT {_SEQ}, {_HASH} FROM counterfoil_streams WHERE name = ?"
+_STREAMS = (
+    f"SELECT name, id, {_SEQ}, {_HASH}, {_SEAL}, state, created_at FROM counterfoil_streams WHERE name IN"
+)
 _EVENTS = f"SELECT seq, {_BODY}, {_HASH} FROM counterfoil_events WHERE stream = ? AND seq > ? ORDER BY seq"
 
 
@@ -53,7 +56,7 @@ class SQLite:
         if path:
             sqlite_file.inspect(path, self._timeout, read_only=self._read_only, create=create)
         elif self._read_only or not create:
-            raise schema.missing(self._location)
+            raise Missing(self._location)
         if path and self._read_only:
             self._reader = Onlooker(path, self._timeout)
             self._opened.append(self._reader)

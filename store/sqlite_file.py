@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from counterfoil.store import schema
-from counterfoil.store.errors import Damaged, StoreError
+from counterfoil.store.errors import Damaged, Missing, StoreError
 
 T = TypeVar("T")
 
@@ -125,7 +125,7 @@ def inspect(path: Path, timeout: float, *, read_only: bool, create: bool) -> Non
     """Refuse what we may not open, before a writing connection can change a byte of it."""
     if not path.exists():
         if read_only or not create:
-            raise schema.missing(str(path))
+            raise Missing(str(path))
         with _creating, suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
     # SQLite takes a file of one byte for an empty one.

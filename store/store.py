@@ -9,17 +9,17 @@ from typing import Self
 
 from counterfoil.store.batching import Batcher
 from counterfoil.store.changes import Call, prepare, storable
-from counterfoil.store.database import Chunk, Database
+from counterfoil.store.database import Chunk, Database, Rows
 from counterfoil.store.errors import Damaged, StoreError
-from counterfoil.store.location import parse
+from counterfoil.store.location import Location, parse
 from counterfoil.store.locks import Lock, lock_key
 from counterfoil.store.records import (
     EMPTY,
     Append,
     Found,
     Head,
+    Index,
     Label,
-    Labels,
     Page,
     StreamInfo,
     label_digest,
@@ -29,29 +29,40 @@ from counterfoil.store.sqlite import SQLite
 GROUP_BYTES = 4 * 2**20
 MAX_LIMIT = 2**32
 MAX_SEARCH_LABELS = 32
+NAMES_PER_PAGE = 500
 
-_LABELS = """
-WITH s AS (SELECT id FROM counterfoil_streams WHERE name = {name})
-SELECT 0, digest FROM counterfoil_stream_labels WHERE stream = (SELECT id FROM s)
-UNION ALL SELECT seq, digest FROM counterfoil_event_labels WHERE stream = (SELECT id FROM s)
+_NAMES = "SELECT id, name, state FROM counterfoil_streams {} ORDER BY id DESC LIMIT {}"
+_INDEX = """
+WITH s AS (SELECT id, kind, created_at FROM counterfoil_streams WHERE name = ?)
+SELECT 'stream', 0, NULL, created_at, kind FROM s
+UNION ALL
+SELECT 'event', seq, digest, at, NULL FROM counterfoil_event_labels WHERE stream = (SELECT id FROM s)
+UNION ALL
+SELECT 'label', 0, digest, at, NULL FROM counterfoil_stream_labels WHERE stream = (SELECT id FROM s)
+"""
+_HASH = """
+SELECT hash FROM counterfoil_events
+WHERE stream = (SELECT id FROM counterfoil_streams WHERE name = ?) AND seq = {:d}
 """
 
 
 class Store:
     """Append-only streams in a SQLite file, in memory, or in PostgreSQL.
 
+    Given another `Store` as `location`, it is a second handle on that database.
     `timeout` is how many seconds to wait for a locked database, or for a server to come back.
     """
 
     def __init__(
         self,
-        location: str | os.PathLike[str],
+        location: "str | os.PathLike[str] | Store",
         *,
         read_only: bool = False,
         create: bool = True,
         timeout: float = 30.0,
     ) -> None:
-        self.location, self.path, self._url = parse(location)
+        self._where: Location = location._where if isinstance(location, Store) else parse(location)
+        self.location, self.path = self._where.shown, self._where.path
         self.read_only = read_only
         self._create, self._timeout = create, timeout
         self._database: Database | None = None
@@ -82,7 +93,7 @@ class Store:
         return self
 
     def _choose(self) -> Database:
-        if self._url is None:
+        if self._where.url is None:
             return SQLite(self.path, self.location, read_only=self.read_only, timeout=self._timeout)
         try:
             from counterfoil.store.postgres import PostgreSQL
@@ -90,7 +101,7 @@ class Store:
             raise StoreError(
                 'PostgreSQL needs asyncpg. In a checkout of Counterfoil, run: pip install ".[postgres]"'
             ) from error
-        return PostgreSQL(self._url, self.location, read_only=self.read_only, timeout=self._timeout)
+        return PostgreSQL(self._where.url, self.location, read_only=self.read_only, timeout=self._timeout)
 
     async def close(self) -> None:
         """Finish the appends under way, release this handle's locks and disconnect."""
@@ -198,14 +209,31 @@ class Store:
             self._db, digests, _digests(stream_labels), since, until, before, _limit(limit)
         )
 
-    async def labels(self, stream: str) -> Labels:
-        """What is indexed for a stream, to compare with the `label_digest`s of what should be."""
+    async def names(self) -> AsyncIterator[dict[str, str | None]]:
+        """Pages of the name and state of every stream that existed at the start. No index can hide one."""
+        rows = await self._fetch(_NAMES.format("", NAMES_PER_PAGE))
+        while rows:
+            yield {str(name): state for _, name, state in rows}
+            rows = await self._fetch(_NAMES.format("WHERE id < ?", NAMES_PER_PAGE), rows[-1][0])
+
+    async def index(self, stream: str) -> Index:
+        """What is indexed for a stream, to compare with what should be."""
+        found = Index(None, None, {}, {})
+        for table, seq, digest, at, kind in await self._fetch(_INDEX, stream) if storable(stream) else ():
+            if table == "stream":
+                found = found._replace(kind=kind, created_at=at)
+            else:
+                (found.stream if table == "label" else found.events.setdefault(seq, {}))[digest] = at
+        return found
+
+    async def hash_at(self, stream: str, seq: int) -> bytes | None:
+        """The hash that is stored with one record, if there is such a record."""
+        rows = await self._fetch(_HASH.format(seq), stream) if storable(stream) else ()
+        return rows[0][0] if rows else None
+
+    async def _fetch(self, query: str, *parameter: object) -> Rows:
         db = self._db
-        query = _LABELS.format(name="?" if db.dialect == "sqlite" else "$1")
-        by_seq: dict[int, set[bytes]] = {}
-        for seq, digest in await db.fetch(query, [stream]) if storable(stream) else []:
-            by_seq.setdefault(seq, set()).add(digest)
-        return Labels(by_seq.pop(0, set()), by_seq)
+        return await db.fetch(query if db.dialect == "sqlite" else query.replace("?", "$1"), parameter)
 
     async def try_lock(self, name: str) -> Lock | None:
         """Take a lock that excludes all handles in all processes, this one too. None if it is taken."""

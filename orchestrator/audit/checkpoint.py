@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 from counterfoil import store as db
-from counterfoil.orchestrator.audit import tables
 from counterfoil.orchestrator.errors import BadRequest, LogError
 from counterfoil.orchestrator.log.codec import decode, encode
 from counterfoil.orchestrator.log.log import Log
@@ -84,7 +83,7 @@ async def _take(log: Log) -> Checkpoint:
 
 async def _changed(store: db.Store, known: Mapping[str, Witnessed]) -> AsyncIterator[dict[str, Witnessed]]:
     changed: dict[str, Witnessed] = {}
-    async for states in tables.pages(store):
+    async for states in store.names():
         for name, head in (await store.heads(states)).items():
             if name.startswith(CHECKPOINTS) or known.get(name, ())[:2] == (head.seq, head.hash.hex()):
                 continue
@@ -104,7 +103,7 @@ async def losses(store: db.Store, number: str, heads: Mapping[str, Witnessed]) -
     for name, now in (await store.heads(heads)).items():
         seq, hash, erasures = heads[name]
         then = db.Head(seq, bytes.fromhex(hash))
-        if now == then or await tables.hash_at(store, name, seq) == then.hash:
+        if now == then or await store.hash_at(name, seq) == then.hash:
             continue
         page = await store.read(name)
         stone, length = tombstone(page), len(page.records)

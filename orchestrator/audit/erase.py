@@ -2,10 +2,12 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
 from counterfoil import store as db
 from counterfoil.orchestrator.audit.checkpoint import tombstone
+from counterfoil.orchestrator.audit.search import Query, run_streams
 from counterfoil.orchestrator.audit.verify import admitted
 from counterfoil.orchestrator.errors import Gone, LogError, NotFound
 from counterfoil.orchestrator.log.codec import encode
@@ -39,32 +41,29 @@ class Plan:
     """What was selected and can't be erased now."""
 
 
-async def plan(log: Log, *, user: str | None, tenant: str | None, before: float | None) -> Plan:
+async def plan(log: Log, *, user: str | None, tenant: str | None, before: datetime | None) -> Plan:
     """All of the conditions must hold, and `before` for the last event of a session's every run."""
-    wanted = [(key, value) for key, value in (("user", user), ("tenant", tenant)) if value is not None]
-    made, seen, cursor = Plan(), set[str](), None
-    while page := await log.store.streams(RUNS, labels=wanted, until=before, before=cursor, limit=PAGE):
-        cursor = page[-1].cursor
-        for info in page:
-            if info.state == ERASED or (run_id := info.name.removeprefix(RUNS)) in seen:
-                continue
-            try:
-                group, latest, unfinished = await _group(log, run_id, seen)
-            except (LogError, NotFound, Gone) as error:
-                if tombstone(await log.store.read(info.name)):
-                    continue  # another process was first
-                # A sealed tombstone would cover up the damage.
-                made.kept.append(Kept(run_id, f"it fails verification: {error}"))
-                continue
-            # The index isn't signed, so the events have the last word on whose run this is.
-            if user not in (None, group.user) or tenant not in (None, group.tenant):
-                continue
-            if before is not None and latest >= before:
-                continue
-            if unfinished:
-                made.kept.append(unfinished)
-            else:
-                made.groups.append(group)
+    made, seen = Plan(), set[str]()
+    async for info in run_streams(log, Query(user, tenant, until=before)):
+        if info.state == ERASED or (run_id := info.name.removeprefix(RUNS)) in seen:
+            continue
+        try:
+            group, latest, unfinished = await _group(log, run_id, seen)
+        except (LogError, NotFound, Gone) as error:
+            if tombstone(await log.store.read(info.name)):
+                continue  # another process was first
+            # A sealed tombstone would cover up the damage.
+            made.kept.append(Kept(run_id, f"it fails verification: {error}"))
+            continue
+        # The index isn't signed, so the events have the last word on whose run this is.
+        if user not in (None, group.user) or tenant not in (None, group.tenant):
+            continue
+        if before is not None and latest >= before.timestamp():
+            continue
+        if unfinished:
+            made.kept.append(unfinished)
+        else:
+            made.groups.append(group)
     return made
 
 

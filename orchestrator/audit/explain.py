@@ -10,11 +10,11 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.audit.proofs import Proof, Witness
 from counterfoil.orchestrator.audit.recording import Walk
 from counterfoil.orchestrator.audit.timeline import arguments_of, subject
-from counterfoil.orchestrator.core.calls import judge
+from counterfoil.orchestrator.core.calls import judge, why_hidden
 from counterfoil.orchestrator.core.facts import Facts, Refusal
-from counterfoil.orchestrator.core.gate import agent_gate, approver_gate, gate
+from counterfoil.orchestrator.core.gate import agent_gate, approver_gate
 from counterfoil.orchestrator.core.requests import definitions, model_request
-from counterfoil.orchestrator.core.state import AgentState, CallState
+from counterfoil.orchestrator.core.state import AgentState, CallState, State
 from counterfoil.orchestrator.errors import LogError
 from counterfoil.orchestrator.log.history import History
 
@@ -87,27 +87,32 @@ def explain(walk: Walk, event: ev.Event) -> Saw | Why | None:
     return None
 
 
-def _saw(walk: Walk, agent: AgentState) -> Saw:
-    state, facts, earlier, offer = walk.state, walk.facts, walk.recording.earlier, agent.offer
+def hidden_from(state: State, agent: AgentState, facts: Facts) -> list[Hidden]:
+    """Each of its own tools and sub-agents that is not in its offer, and why."""
+    catalogue, offer, hidden = facts.catalogue, agent.offer, []
     assert offer
-    catalogue, hidden = facts.catalogue, []
     for name in sorted(catalogue.own_tools[agent.name].difference(offer.tools)):
-        refusal = gate(state, agent, catalogue.tools[name], facts) or _UNEXPLAINED
+        refusal = why_hidden(state, agent, name, facts) or _UNEXPLAINED
         hidden.append(Hidden("tool", name, refusal.reason, refusal.detail))
     for name in catalogue.agents[agent.name].delegates:
         if name not in offer.delegates:
-            refusal = agent_gate(state, catalogue.agents[name], facts) or (
-                Refusal("scope", "none of its tools can be passed to it")
-                if agent.grant.depth
-                else Refusal("depth", f"grant {agent.grant.id} can't be passed on")
-            )
+            closed = agent_gate(state, catalogue.agents[name], facts)
+            refusal = closed or why_hidden(state, agent, DELEGATE, facts) or _IDLE
             hidden.append(Hidden("agent", name, refusal.reason, refusal.detail))
+    return hidden
+
+
+def _saw(walk: Walk, agent: AgentState) -> Saw:
+    state, catalogue, earlier = walk.state, walk.facts.catalogue, walk.recording.earlier
     messages = earlier.messages if isinstance(earlier, History) else ()
     request = model_request(state, agent, catalogue, messages, definitions(agent, catalogue))
     missing = None if agent.parent or isinstance(earlier, History) else str(earlier)
-    return Saw(request, hidden, len(request.messages) - len(agent.messages), missing)
+    return Saw(
+        request, hidden_from(state, agent, walk.facts), len(request.messages) - len(agent.messages), missing
+    )
 
 
+_IDLE = Refusal("no_tools", "none of its tools can be passed to it")
 _UNEXPLAINED = Refusal("unexplained", "the rules would show it: see `counterfoil replay`")
 _VERDICTS = {
     ev.CallAllowed.type: "allowed",

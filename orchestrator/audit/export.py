@@ -108,6 +108,8 @@ def save(path: Path, data: bytes, mark: str) -> None:
             if (start := old.read(400)) and mark.encode() not in start:
                 raise BadRequest(f"{path} exists, and was not written by this command. Give another name.")
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        if path.is_file():  # and not /dev/null, say
+            os.fchmod(file.fileno(), 0o600)
         file.write(data)
 
 

@@ -15,7 +15,7 @@ from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.run import Call, describe_call
-from counterfoil.store import Found
+from counterfoil.store import Found, StreamInfo
 
 Had = Literal["denial", "approval", "unknown"]
 Damaged = Callable[[LogError], None]
@@ -26,17 +26,22 @@ def log_damage(error: LogError) -> None:
     logging.getLogger("counterfoil").error("Passing over a run that can't be read. %s", error)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Query:
     user: Principal | str | None = None
     tenant: str | None = None
     session: str | None = None
     agent: str | None = None
     tool: str | None = None
-    had: str | None = None
-    status: str | None = None
     since: datetime | None = None
     until: datetime | None = None
+    # Of runs only:
+    status: str | None = None
+    had: str | None = None
+    # Of calls only:
+    allowed: bool | None = None
+    object: str | None = None
+    reason: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in ("had", get_args(Had)), ("status", get_args(Status)):
@@ -61,6 +66,13 @@ class Query:
 
 
 async def run_ids(log: Log, query: Query, before: str | None = None, page: int = PAGE) -> AsyncIterator[str]:
+    async for info in run_streams(log, query, before, page):
+        yield info.name.removeprefix(RUNS)
+
+
+async def run_streams(
+    log: Log, query: Query, before: str | None = None, page: int = PAGE
+) -> AsyncIterator[StreamInfo]:
     cursor = None if before is None else await _cursor(log, before)
     (since, until), states = query.span, [query.status] if query.status else []
     while True:
@@ -68,7 +80,7 @@ async def run_ids(log: Log, query: Query, before: str | None = None, page: int =
             RUNS, labels=query.labels, states=states, since=since, until=until, before=cursor, limit=page
         )
         for info in found:
-            yield info.name.removeprefix(RUNS)
+            yield info
         if len(found) < page:
             return
         cursor = found[-1].cursor
@@ -117,18 +129,9 @@ class Verdict(NamedTuple):
     cursor: str
 
 
-async def calls(
-    log: Log,
-    query: Query,
-    *,
-    allowed: bool | None = None,
-    object: str | None = None,
-    reason: str | None = None,
-    before: str | None = None,
-    damaged: Damaged = log_damage,
-) -> AsyncIterator[Verdict]:
-    verdict = None if allowed is None else "allowed" if allowed else "denied"
-    wanted = {"call": verdict, "tool": query.tool, "object": object, "reason": reason}
+async def calls(log: Log, query: Query, before: str | None, damaged: Damaged) -> AsyncIterator[Verdict]:
+    verdict = None if query.allowed is None else "allowed" if query.allowed else "denied"
+    wanted = {"call": verdict, "tool": query.tool, "object": query.object, "reason": query.reason}
     labels = [(key, value) for key, value in wanted.items() if value is not None]
     searches = [labels] if labels else [[("call", "allowed")], [("call", "denied")]]
     while page := await _page(log, searches, replace(query, tool=None), before):
@@ -152,8 +155,7 @@ async def _page(
         found += await log.store.find(
             labels, stream_labels=query.labels, since=since, until=until, before=before, limit=PAGE
         )
-    # A cursor spells the store's order: time, stream, position.
-    return sorted(found, key=lambda item: [*map(float, item.cursor.split("_"))], reverse=True)[:PAGE]
+    return sorted(found, key=lambda item: item.order, reverse=True)[:PAGE]
 
 
 def _call(journal: Journal, seq: int) -> Call | None:

@@ -1,12 +1,13 @@
 """A run in words: a line for each event, and the tree of its agents. The terminal and the page share them."""
 
-import json
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.audit.recording import Walk
+from counterfoil.orchestrator.audit.words import compact, count, signature
+from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState, State
 from counterfoil.orchestrator.run import sent_arguments
 
@@ -56,11 +57,7 @@ def spelled(call: CallState) -> str:
     arguments = arguments_of(call)
     if call.tool == DELEGATE and isinstance(arguments.get("agent"), str):
         return f"{arguments['agent']}: {arguments.get('task', '')}"
-    return f"{call.tool}({', '.join(f'{name}={_json(value)}' for name, value in arguments.items())})"
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return signature(call.tool, arguments)
 
 
 def _of_call(event: ev.Event, call: CallState) -> tuple[Tone, str, str] | None:
@@ -74,7 +71,7 @@ def _of_call(event: ev.Event, call: CallState) -> tuple[Tone, str, str] | None:
         case ev.GrantIssued():
             return "allowed", "delegated", spelled(call)
         case ev.CallReturned(code=None):
-            return "plain", "returned", f"{call.tool} → {_json(event.result)}"
+            return "plain", "returned", f"{call.tool} → {compact(event.result)}"
         case ev.CallReturned():
             return "failed", "failed", f"{call.tool} → {event.code} {event.message} {event.detail}".strip()
         case ev.CallTimedOut():
@@ -117,7 +114,7 @@ def _of_agent(event: ev.Event) -> tuple[Tone, str, str] | None:
             return "failed", "model failed", event.error
         case ev.ModelPostponed():
             return "waiting", "model retry", f"in {event.seconds:g} s"
-        case ev.AnswerRejected():
+        case ev.OutputRejected():
             return "failed", "bad answer", event.message
         case ev.AgentEnded(reason=None):
             return "quiet", "finished", ""
@@ -159,14 +156,32 @@ def _because(reason: str) -> str:
     return f": {reason}" if reason else ""
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def summary(state: State) -> dict[str, Any]:
+    request, calls = state.request, state.calls.values()
+    return {
+        "id": state.id,
+        "requested_at": moment(request.at),
+        "user": request.user and request.user.id,
+        "tenant": state.tenant,
+        "session": request.session,
+        "agent": request.agent,
+        "trial": request.trial,
+        "status": state.status,
+        "reason": state.ending and state.ending.reason,
+        "error": state.ending and state.ending.message,
+        "prompt": request.prompt,
+        "output": state.agents[ROOT].output if state.status == "completed" and ROOT in state.agents else None,
+        "calls": sum(call.attempts > 0 for call in calls),
+        "denials": sum(call.denial is not None for call in calls),
+        "pending": len(state.waiting),
+        "unknown": sum(call.unknown for call in calls),
+    }
 
 
 def answer(state: State) -> str:
     """The run's answer, or why it has none."""
     if state.status == "completed" and (root := state.agents.get(ROOT)):
-        return root.output if isinstance(root.output, str) else _json(root.output)
+        return root.output if isinstance(root.output, str) else compact(root.output)
     return (state.ending and state.ending.message) or ""
 
 

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from counterfoil import store as db
 from counterfoil.credentials import Keys, KeysError
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.audit import tables
 from counterfoil.orchestrator.audit.checkpoint import Checkpoint, losses, tombstone
 from counterfoil.orchestrator.core.evolve import begin
 from counterfoil.orchestrator.errors import LogError
@@ -85,7 +84,7 @@ async def verify(
     await verifier.load_keys()
     vouched = [checkpoint.number for checkpoint in checkpoints if await verifier.vouch(checkpoint)]
     if run_id is None:
-        async for page in tables.pages(store):
+        async for page in store.names():
             for name in page:
                 await verifier.stream(name)
     else:
@@ -164,7 +163,7 @@ class _Verifier:
 
     async def _check(self, name: str, page: db.Page) -> list[str]:
         head = check_chain(name, page.records, db.EMPTY)
-        if head == db.EMPTY or type(page.head.seq) is not int:
+        if head == db.EMPTY:
             raise BrokenLog(name, 1, "it is missing")
         if self._keys is None:
             raise BrokenLog(name, head.seq, "the log publishes no key to check its seal with")
@@ -188,7 +187,7 @@ class _Verifier:
         request = opening(name.removeprefix(rec.RUNS), events)
         state, expected = begin(request), _Expected(created_at=request.at)
         relations = rec.RELATIONS + state.tenant
-        revision = _position((await self.store.head(relations)).seq)
+        revision = (await self.store.head(relations)).seq
         for seq, event in enumerate(events, 1):
             fold(state, event, seq)
             own, whole = labels(event, state)
@@ -236,7 +235,7 @@ class _Verifier:
                 raise BrokenLog(name, seq, f"{what}, {run}, was erased, and this was not")
 
     async def _index(self, name: str, page: db.Page, expected: _Expected) -> None:
-        index, last = await tables.index(self.store, name), page.head.seq
+        index, last = await self.store.index(name), page.head.seq
         grown = await self.store.head(name) != page.head  # and the index with it
         if page.state != expected.state:
             problem = f"the index gives its status as {page.state}, and the events as {expected.state}"

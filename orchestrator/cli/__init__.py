@@ -1,24 +1,14 @@
-"""The `counterfoil` command. Each noun has a file, which imports the library only when it runs."""
+"""The `counterfoil` command.
+
+`commands/NOUN.py` declares commands and their flags, and is all that `--help` loads. `NOUN.py` does their
+work, and is imported when one of them runs. `options`, `sources` and `output` are shared.
+"""
+
+from importlib import import_module
 
 import typer
 
-from counterfoil.orchestrator.cli import (
-    approvals,
-    control,
-    copy,
-    demo,
-    erase,
-    export,
-    keys,
-    relations,
-    replay,
-    runs,
-    show,
-    tools,
-    verify,
-    view,
-    worker,
-)
+from counterfoil.orchestrator.cli import worker
 
 app = typer.Typer(
     help="Run, inspect and replay teams of AI agents.",
@@ -27,24 +17,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # a traceback's locals could hold keys
     rich_markup_mode=None,
 )
-for noun in (
-    demo,
-    runs,
-    show,
-    replay,
-    export,
-    view,
-    approvals,
-    control,
-    verify,
-    erase,
-    keys,
-    relations,
-    tools,
-    copy,
-    worker,
-):
-    app.add_typer(noun.commands)
+# By name, since `from commands import keys` would hide this package's own `keys`.
+for noun in "demo", "runs", "show", "replay", "control", "log", "tools", "keys", "relations":
+    app.add_typer(import_module(f"{__name__}.commands.{noun}").commands)
+worker.commands.registered_commands[0].short_help = "Drive the runs that Temporal hands out."
+app.add_typer(worker.commands)
 
 
 def main() -> None:

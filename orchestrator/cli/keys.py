@@ -1,31 +1,22 @@
-"""`counterfoil keys`."""
+"""Listing, rotating and replacing the keys that seal the log and sign tokens."""
 
 from pathlib import Path
-from typing import Annotated
+from tempfile import TemporaryDirectory
 
-import typer
+from counterfoil.credentials import Keys
+from counterfoil.credentials.keyfile import KeyFile
+from counterfoil.orchestrator.audit.verify import published, published_keys
+from counterfoil.orchestrator.cli.options import Place
+from counterfoil.orchestrator.cli.output import confirm, print_json, print_rows, say, when
+from counterfoil.orchestrator.cli.sources import open_log, public_keys
+from counterfoil.orchestrator.core.related import moment
+from counterfoil.orchestrator.errors import BadRequest, LogError
+from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.records import KEYS
 
-from counterfoil.orchestrator.cli.options import App, Db, Json, KeyFile, command
 
-commands = typer.Typer()
-group = typer.Typer(
-    help="The keys that seal the log and sign tokens. If the key file is lost for good, use `keys replace`.",
-    no_args_is_help=True,
-)
-commands.add_typer(group, name="keys")
-
-
-@group.command("list")
-@command
-async def list_(db: Db = None, keys: KeyFile = None, app: App = None, json: Json = False) -> None:
-    """List the keys in the key file and those that the log has published. Works without the file."""
-    from counterfoil.orchestrator.audit.verify import published
-    from counterfoil.orchestrator.cli.operating import keyed_log, say
-    from counterfoil.orchestrator.cli.output import console, print_json, table, when
-    from counterfoil.orchestrator.core.related import moment
-    from counterfoil.orchestrator.errors import LogError
-
-    async with keyed_log(app, db, keys, write=False) as log:
+async def list_(place: Place, *, json: bool) -> None:
+    async with open_log(place) as log:
         times = {
             str(event.jwk.get("kid")): moment(event.at) for event in reversed(await published(log.store))
         }
@@ -44,28 +35,16 @@ async def list_(db: Db = None, keys: KeyFile = None, app: App = None, json: Json
         )
     else:
         rows = ((kid, role, when(times[kid]) if kid in times else "no") for kid, role in roles.items())
-        console().print(table(["Key", "Role", "Published in the log"], rows))
+        print_rows(["KEY", "ROLE", "PUBLISHED"], rows)
 
 
-@group.command()
-@command
-async def jwks(db: Db = None, keys: KeyFile = None, app: App = None) -> None:
-    """Print the public keys, for services and for `verify --jwks`. They come from the key file."""
-    from counterfoil.orchestrator.cli.operating import keyed_log
-    from counterfoil.orchestrator.cli.output import print_json
-
-    async with keyed_log(app, db, keys, write=False) as log:
+async def jwks(place: Place) -> None:
+    async with open_log(place) as log:
         print_json((await log.streams.keys()).jwks())
 
 
-@group.command()
-@command
-async def rotate(db: Db = None, keys: KeyFile = None, app: App = None) -> None:
-    """Sign with a new key. What the old one signed still verifies, and running processes follow."""
-    from counterfoil.orchestrator.cli.operating import keyed_log, say
-    from counterfoil.orchestrator.errors import BadRequest
-
-    async with keyed_log(app, db, keys) as log:
+async def rotate(place: Place) -> None:
+    async with open_log(place, write=True) as log:
         if (ring := await log.streams.keys())._file is None:
             raise BadRequest("This application's keys are not in a file. Rotate them where they are kept.")
         old = (await log.streams.signer(log.now())).kid  # which refuses another log's keys
@@ -75,31 +54,8 @@ async def rotate(db: Db = None, keys: KeyFile = None, app: App = None) -> None:
     say("Back up the key file, and renew any copy of `counterfoil keys jwks` that is kept elsewhere.")
 
 
-@group.command()
-@command
-async def replace(
-    jwks: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Trust these public keys, kept elsewhere, and not the log's."),
-    ] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Don't ask.")] = False,
-    db: Db = None,
-    keys: KeyFile = None,
-    app: App = None,
-) -> None:
-    """Make a new key file in place of one that is lost for good. It trusts what the old keys signed."""
-    from tempfile import TemporaryDirectory
-
-    from counterfoil.credentials import Keys
-    from counterfoil.credentials.keyfile import KeyFile
-    from counterfoil.orchestrator.audit.verify import published_keys
-    from counterfoil.orchestrator.cli.inputs import public_keys
-    from counterfoil.orchestrator.cli.operating import confirm, keyed_log, say
-    from counterfoil.orchestrator.errors import BadRequest
-    from counterfoil.orchestrator.log.log import Log
-    from counterfoil.orchestrator.log.records import KEYS
-
-    async with keyed_log(app, db, keys) as log:
+async def replace(place: Place, jwks: Path | None, *, yes: bool) -> None:
+    async with open_log(place, write=True) as log:
         if (path := log.streams.key_file) is None:
             raise BadRequest("Say where the new key file goes, with --keys.")
         if path.exists():

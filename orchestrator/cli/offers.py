@@ -6,34 +6,36 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from counterfoil.agents.specs import DELEGATE
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.cli.operating import say
-from counterfoil.orchestrator.cli.surface import block, constraints
-from counterfoil.orchestrator.core.calls import why_hidden
+from counterfoil.orchestrator.audit.explain import hidden_from
+from counterfoil.orchestrator.cli.options import Place
+from counterfoil.orchestrator.cli.output import print_json, say
+from counterfoil.orchestrator.cli.sources import application
+from counterfoil.orchestrator.cli.tools import block, constraints
 from counterfoil.orchestrator.core.decide import decide
 from counterfoil.orchestrator.core.evolve import begin, evolve
-from counterfoil.orchestrator.core.facts import Facts, Refusal
-from counterfoil.orchestrator.core.gate import agent_gate, unpermitted
+from counterfoil.orchestrator.core.facts import Facts
+from counterfoil.orchestrator.core.gate import unpermitted
 from counterfoil.orchestrator.core.state import ROOT, State
 from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.orchestrator.runtime.setup import Setup
-from counterfoil.store import Store, StoreError
-from counterfoil.store.schema import missing
-
-_IDLE = Refusal("no_tools", "none of its tools could be passed to it")
+from counterfoil.store import Store
+from counterfoil.store.errors import Missing
 
 
-async def describe(setup: Setup, user: Principal, stack: AsyncExitStack) -> dict[str, Any]:
-    store = setup.store
-    assert isinstance(store, Store)
+async def offers(place: Place, user: str, permissions: list[str], tenant: str, *, json: bool) -> None:
+    async with AsyncExitStack() as stack:
+        found = await _describe(application(place)._setup, Principal(user, permissions, tenant), stack)
+    (print_json if json else _show)(found)
+
+
+async def _describe(setup: Setup, user: Principal, stack: AsyncExitStack) -> dict[str, Any]:
+    assert isinstance(setup.store, Store)
     try:
-        stored: str | None = (await stack.enter_async_context(store)).location
-    except StoreError as error:
-        if error.args != missing(store.location).args:
-            raise
+        stored: str | None = (await stack.enter_async_context(setup.store)).location
+    except Missing:
         stored, setup = None, replace(setup, store=":memory:")
     services = await setup.services(stack)
     catalogue, model, tenant = services.catalogue, services.tenants.model, services.log.tenant(user.tenant)
@@ -79,26 +81,14 @@ def _offer(state: State, facts: Facts) -> dict[str, Any]:
     if agent is None or agent.offer is None:
         assert state.ending
         return found | {"refused": state.ending.message}
-    offer, hidden = agent.offer, []
-    for name in sorted({*spec.tools} - {*offer.tools}):
-        hidden.append(("tool", name, why_hidden(state, agent, name, facts)))
-    for name in sorted({*spec.delegates} - {*offer.delegates}):
-        refusal = why_hidden(state, agent, DELEGATE, facts)
-        hidden.append(
-            ("agent", name, refusal or agent_gate(state, facts.catalogue.agents[name], facts) or _IDLE)
-        )
     return found | {
-        "tools": {name: agent.grant.tools[name] for name in offer.tools},
-        "delegates": offer.delegates,
-        "hidden": [
-            {"kind": kind, "name": name, "reason": why.reason, "detail": why.detail}
-            for kind, name, why in hidden
-            if why
-        ],
+        "tools": {name: agent.grant.tools[name] for name in agent.offer.tools},
+        "delegates": agent.offer.delegates,
+        "hidden": [entry._asdict() for entry in hidden_from(state, agent, facts)],
     }
 
 
-def show(found: Mapping[str, Any]) -> None:
+def _show(found: Mapping[str, Any]) -> None:
     graph = f"revision {found['revision']} in {found['store']}" if found["store"] else "none: no store yet"
     fields = [("tenant", [found["tenant"]]), ("holds", found["permissions"] or ["no permission"])]
     block(found["user"], "", [*fields, ("tuples", [graph])])
@@ -122,4 +112,5 @@ def show(found: Mapping[str, Any]) -> None:
             "",
             [("offered", tools or ["no tools"]), ("delegates", delegates), ("hidden", hidden)],
         )
-    say("\nEach agent is shown as a run's entry. As a sub-agent it gets this at most.", "dim")
+    say()
+    say("Each agent is shown as a run's entry. As a sub-agent it gets this at most.", "dim")

@@ -1,18 +1,55 @@
-"""What the commands share on their way in: options, and how a failure becomes an exit code."""
+"""The flags that several commands take, and how a failure becomes an exit code."""
 
 import functools
+import re
 from collections.abc import Callable, Coroutine
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any, ParamSpec
+from typing import Annotated, Any, NamedTuple, ParamSpec
 
 import typer
+from typer import Argument, Option
 
 P = ParamSpec("P")
 DEFAULT_DB = "counterfoil.db"
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
+
+class Place(NamedTuple):
+    """Where the log and its keys are: `--db`, `--keys`, and the `--app` whose own they replace."""
+
+    db: str | None
+    keys: Path | None = None
+    app: str | None = None
+
+
+def span(text: str) -> timedelta | None:
+    found = re.fullmatch(r"([0-9]{1,8}) ?([smhdw])", text.strip())
+    return timedelta(**{_UNITS[found[2]]: int(found[1])}) if found else None
+
+
+def instant(text: str, now: datetime, sign: int = -1, wanted: str = "a time") -> datetime:
+    """A time, in UTC unless it has an offset, or a span before `now`, or after it."""
+    try:
+        if (length := span(text)) is not None:
+            return now + sign * length
+        time = datetime.fromisoformat(text.strip())
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise typer.BadParameter(
+            f"{text[:40]!a} is not {wanted}. Write 2030-01-31, 2030-01-31T09:30+08:00, "
+            "or a span such as 8h or 90d."
+        ) from None
+
+
+def _ago(text: str) -> datetime:
+    return instant(text, datetime.now(UTC))
+
+
+RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or the start of it.")]
 Db = Annotated[
     str | None,
-    typer.Option(
+    Option(
         "--db",
         envvar="COUNTERFOIL_DB",
         metavar="PATH|URL",
@@ -21,32 +58,47 @@ Db = Annotated[
 ]
 KeyFile = Annotated[
     Path | None,
-    typer.Option("--keys", envvar="COUNTERFOIL_KEYS", help="The key file, if it is not beside the database."),
+    Option("--keys", envvar="COUNTERFOIL_KEYS", metavar="FILE", help="The key file, if not beside the log."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-App = Annotated[
-    str | None,
-    typer.Option("--app", metavar="MODULE:NAME", help="Your Orchestrator, or a function that returns it."),
+APP = "Your Orchestrator, or a function that returns it."
+App = Annotated[str | None, Option("--app", metavar="MODULE:NAME", help=APP)]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, Option("--yes", help="Don't ask.")]
+Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write.")]
+Jwks = Annotated[
+    Path | None, Option("--jwks", metavar="FILE", help="Trust these keys, from `keys jwks`, not the log's.")
 ]
-RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or the start of it.")]
+Permissions = Annotated[
+    list[str] | None, Option("--permission", metavar="NAME", help="One that this user holds. Repeatable.")
+]
+User = Annotated[str | None, Option("--user", metavar="USER", help="Only this user's, such as user:ann.")]
+Tenant = Annotated[str | None, Option("--tenant", metavar="NAME", help="Only this tenant's.")]
+Since = Annotated[
+    datetime | None,
+    Option("--since", parser=_ago, metavar="TIME", help="From this ISO time (UTC), or 2h or 7d ago."),
+]
+Until = Annotated[datetime | None, Option("--until", parser=_ago, metavar="TIME", help="Before this time.")]
 
 
-def command(work: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
-    """Run an async command. A refusal is one line and exit code 2; 1 is kept for findings."""
+def command(work: Callable[P, Coroutine[Any, Any, bool | None]]) -> Callable[P, None]:
+    """Run an async command. It returns False for a finding, which exits 1. A refusal is a line, and 2."""
 
     @functools.wraps(work)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
         import asyncio
 
-        from counterfoil.orchestrator.cli.output import complain
+        from counterfoil.orchestrator.cli.output import complain, guard_terminal
         from counterfoil.orchestrator.cli.sources import REFUSALS
 
+        guard_terminal()
         try:
-            asyncio.run(work(*args, **kwargs))
+            fine = asyncio.run(work(*args, **kwargs))
         except BrokenPipeError:
             raise  # Typer ends quietly, as `| head` expects
         except REFUSALS as error:
             complain(error)
             raise typer.Exit(2) from None
+        if fine is False:
+            raise typer.Exit(1)
 
     return run

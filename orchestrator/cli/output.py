@@ -1,20 +1,31 @@
 """Printing. What users, models and tools wrote goes through `safe`, so that it stays text."""
 
+import io
 import json
+import logging
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import typer
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
-# Control characters, and those that reorder or hide what is around them.
+from counterfoil.orchestrator.errors import BadRequest
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, ProgressColumn
+
+STATUS_STYLES = {"completed": "green", "failed": "red", "cancelled": "red", "waiting": "yellow"}
+
+# Control characters, those that reorder what is around them, and those that a model reads and nobody sees.
 _UNSAFE = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff]"
+    r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff"
+    r"\U000e0000-\U000e007f]"
 )
 
 
@@ -23,47 +34,57 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def safe(value: object, style: str = "", *, width: int | None = None) -> Text:
-    """With `width` it is one line, cut to that many characters."""
+    """Always one line, so that no part of it can pass for a line of ours. `width` cuts it."""
     text = str(value)
     if width is not None:
-        text = text[: width + 1].replace("\n", "\\n").replace("\t", " ")
-        text = text if len(text) <= width else text[: width - 1] + "…"
+        text = (text if len(text) <= width else text[: width - 1] + "…").replace("\t", " ")
     return Text(_UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text), style)
 
 
-def compact(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=to_jsonable_python)
+class SafeFormatter(logging.Formatter):
+    """A tool's exception may quote what a model sent."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n  ".join(safe(line).plain for line in super().format(record).split("\n"))
 
 
-def signature(tool: str, arguments: Any) -> str:
-    return f"{tool}({', '.join(f'{name}={compact(value)}' for name, value in arguments.items())})"
+def guard_terminal() -> None:
+    """Escape what the terminal can't encode, and what is logged where the application has no handler."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if logging.lastResort:
+        logging.lastResort.setFormatter(SafeFormatter())
 
 
 def when(time: datetime) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%SZ")
 
 
-def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
-    """Cells fold rather than being cut, since an id is of no use without its end."""
-    made = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        made.add_column(heading, overflow="fold")
-    for row in rows:
-        made.add_row(
-            *(
-                cell if isinstance(cell, Text) else safe("" if cell is None else cell, width=200)
-                for cell in row
-            )
-        )
-    return made
+def who(user: str | None, tenant: str) -> str:
+    return (user or "nobody") + ("" if tenant == "default" else f" ({tenant})")
 
 
-def print_lines(lines: Iterable[Text]) -> None:
+def print_lines(lines: Iterable[Text], out: Console | None = None) -> None:
     """Never wrapped, so that ids can be copied and lines searched."""
-    out = console()
+    out = out or console()
     for line in lines:
         line.rstrip()
         out.print(line, soft_wrap=True)
+
+
+def say(text: object = "", style: str = "", *, stderr: bool = False) -> None:
+    print_lines([safe(text, style)], console(stderr=stderr))
+
+
+def print_rows(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """One line for each, however narrow the terminal. A Rich table would fold or cut the ids."""
+    lines = [[Text(heading, "bold") for heading in headings]]
+    lines += ([cell if isinstance(cell, Text) else safe(cell, width=200) for cell in row] for row in rows)
+    widths = [max(cell.cell_len for cell in column) for column in zip(*lines, strict=True)]
+    for line in lines:
+        for cell, width in zip(line, widths, strict=True):
+            cell.align("left", width)
+    print_lines(map(Text("  ").join, lines))
 
 
 def print_json(value: Any) -> None:
@@ -74,5 +95,22 @@ def complain(error: BaseException) -> None:
     message = str(error)
     if isinstance(error, ValidationError):
         message = "; ".join(problem["msg"].removeprefix("Value error, ") for problem in error.errors())
-    lines = [message, *getattr(error, "__notes__", ())]
-    console(stderr=True).print(Text("Error: ", "bold red") + safe("\n".join(lines)), soft_wrap=True)
+    first, *more = "\n".join([message, *getattr(error, "__notes__", ())]).split("\n")
+    print_lines([Text.assemble(("Error: ", "bold red"), safe(first)), *map(safe, more)], console(stderr=True))
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    try:
+        agreed = yes or typer.confirm(question)
+    except typer.Abort:
+        agreed = False
+    if not agreed:
+        raise BadRequest("Not confirmed, so nothing was changed. In a script, give --yes.")
+
+
+def progress(*columns: "ProgressColumn | str") -> "Progress":
+    """Drawn only on a terminal."""
+    from rich.progress import Progress
+
+    out = console(stderr=True)
+    return Progress(*columns, console=out, transient=True, disable=not out.is_terminal, redirect_stdout=False)

@@ -1,33 +1,242 @@
-"""`counterfoil show`."""
+"""A run, or one of its events, in the terminal or as a page."""
 
-from typing import Annotated
+import json as jsonlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
-import typer
+import anyio
+from rich.text import Text
+from rich.tree import Tree
 
-from counterfoil.orchestrator.cli.filters import Source
-from counterfoil.orchestrator.cli.options import Db, Json, command
+from counterfoil.agents.messages import Message
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.audit.explain import Saw, Why, explain
+from counterfoil.orchestrator.audit.export import is_file, read_export, save
+from counterfoil.orchestrator.audit.recording import Recording, Walk
+from counterfoil.orchestrator.audit.timeline import Line, answer, hops, line, summary, timeline
+from counterfoil.orchestrator.audit.words import compact, count, signature
+from counterfoil.orchestrator.cli.options import Place
+from counterfoil.orchestrator.cli.output import (
+    STATUS_STYLES,
+    console,
+    print_json,
+    print_lines,
+    safe,
+    say,
+    when,
+    who,
+)
+from counterfoil.orchestrator.cli.sources import find_run, open_log
+from counterfoil.orchestrator.core.state import State
+from counterfoil.orchestrator.errors import BadRequest
+from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.viewer.page import MARK, page
 
-commands = typer.Typer()
+POLL_SECONDS = 0.2
+_STYLES = {
+    "quiet": "dim",
+    "routine": "dim",
+    "model": "cyan",
+    "allowed": "green",
+    "denied": "bold red",
+    "waiting": "yellow",
+    "failed": "red",
+}
 
 
-@commands.command()
-@command
-async def show(
-    run: Source,
-    at: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="One event: the model's exact request, or a decision's full reason."),
-    ] = None,
-    follow: Annotated[bool, typer.Option("--follow", help="Go on printing until the run ends.")] = False,
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Show a run: who asked for what, the outcome, its agents and its timeline."""
-    from counterfoil.orchestrator.cli import showing
+async def _recording(place: Place, source: str) -> Recording:
+    if is_file(source):
+        return read_export(source).recording
+    async with open_log(place) as log:
+        return await Recording.load(log, await find_run(log, source), messages=True)
 
-    if at is None:
-        await showing.show_run(run, db, follow=follow, json=json)
-    elif follow:
-        raise typer.BadParameter("--at shows one event, so leave out --follow.")
-    else:
-        await showing.show_event(run, db, at, json=json)
+
+async def view(place: Place, source: str, output: Path) -> None:
+    recording = await _recording(place, source)
+    save(output, page(recording).encode(), MARK)
+    say(f"Wrote run {recording.run_id} to {output}. Open it in a browser.")
+
+
+async def show_run(place: Place, source: str, *, follow: bool, json: bool) -> None:
+    if is_file(source):
+        _show(Walk(read_export(source).recording), follow=follow, json=json)
+        return
+    async with open_log(place) as log:
+        run_id = await find_run(log, source)
+        events, head = await log.streams.read(RUNS + run_id, trusted=False)
+        walk = Walk(Recording(run_id, events))  # a timeline needs neither the graph nor the session
+        _show(walk, follow=follow, json=json)
+        while follow and not walk.state.ending:
+            await anyio.sleep(POLL_SECONDS)
+            more, head = await log.streams.read(RUNS + run_id, head, trusted=False)
+            events += more
+            _show_lines(walk, [*timeline(walk)], json=json)
+
+
+def _show(walk: Walk, *, follow: bool, json: bool) -> None:
+    lines, state = [*timeline(walk)], walk.state
+    if json and not follow:
+        agents, events = [hop._asdict() for hop in hops(state)], [_event(walk, item) for item in lines]
+        print_json({**summary(state), "agents": agents, "events": events})
+        return
+    if not json:
+        print_lines(_heading(state))
+        _print_agents(state)
+        print_lines(_section("Timeline"))
+    _show_lines(walk, lines, json=json)
+    if not json and not follow:
+        say()
+        say("Add --at N for what a model saw, or for a decision's full reason.", "dim")
+
+
+def _show_lines(walk: Walk, lines: list[Line], *, json: bool) -> None:
+    if json:
+        for item in lines:
+            print(jsonlib.dumps(_event(walk, item)), flush=True)
+        return
+    names = {grant: f"{agent.name} {grant}" for grant, agent in walk.state.agents.items()}
+    width = max(map(len, names.values()), default=0)
+    print_lines(
+        Text.assemble(
+            (f"{item.seq:>5} {item.at - walk.state.request.at:>+9.3f}s  ", "dim"),
+            safe(names.get(item.grant or "", "").ljust(width), width=80),
+            (f"  {item.title:<14} ", _STYLES.get(item.tone, "")),
+            safe(item.text, "red" if item.tone == "denied" else "", width=240),
+        )
+        for item in lines
+        if item.tone != "routine"
+    )
+
+
+def _event(walk: Walk, item: Line) -> dict[str, Any]:
+    event = walk.recording.events[item.seq - 1]
+    return {"seq": item.seq, "at": item.at, "type": event.type, **event.model_dump(mode="json")}
+
+
+def _section(title: str) -> list[Text]:
+    return [Text(), Text(title, "bold")]
+
+
+def _field(name: str, value: object, style: str = "", width: int = 2000) -> Text:
+    return Text.assemble((f"{name:<12}", "dim"), safe(value, style, width=width))
+
+
+def _quoted(text: str) -> Iterator[Text]:
+    """Behind a bar, so that no line of it can pass for one of ours."""
+    for part in text.split("\n"):
+        yield Text.assemble(("  │ ", "dim"), safe(part))
+
+
+def _heading(state: State) -> Iterator[Text]:
+    run = summary(state)
+    yield _field("Run", state.id, "bold")
+    yield _field("User", who(run["user"], run["tenant"]))
+    if run["session"]:
+        yield _field("Session", run["session"])
+    if run["trial"]:
+        yield _field("Trial", run["trial"], "yellow")
+    yield _field("Requested", f"{when(run['requested_at'])}, of {run['agent']}")
+    yield _field("Prompt", run["prompt"])
+    status = state.status + (f" ({run['reason']})" if run["reason"] else "")
+    outcome = _field("Outcome", status, STATUS_STYLES.get(state.status, ""))
+    outcome.append(f" · {count(run['calls'], 'call')} ran")
+    for key, words in ("denials", "denied"), ("pending", "to approve"), ("unknown", "with outcome unknown"):
+        if run[key]:
+            outcome.append(f" · {run[key]} {words}", "red" if key == "denials" else "yellow")
+    yield outcome
+    if text := answer(state):
+        yield _field("Answer" if state.status == "completed" else "Error", text)
+
+
+def _print_agents(state: State) -> None:
+    print_lines(_section("Agents") if state.agents else ())
+    trees: dict[str | None, Tree] = {None: Tree("", hide_root=True)}
+    for hop in hops(state):
+        held = safe(f"  holds {count(hop.tools, 'tool')}, {hop.outcome or 'at work'}", "dim", width=80)
+        lines = [safe(f"{hop.agent} {hop.grant}", width=200) + held]
+        lines += (safe(f"  {phrase}", "yellow", width=400) for phrase in hop.gave_up)
+        trees[hop.grant] = trees[hop.parent].add(Text("\n").join(lines))
+    out = console()
+    out.width = 1000  # like the other lines, not wrapped: a deep tree would leave no room for its names
+    out.print(trees[None])
+
+
+async def show_event(place: Place, source: str, seq: int, *, json: bool) -> None:
+    walk = Walk(await _recording(place, source))
+    event = next((event for event in walk if walk.seq == seq), None)
+    if event is None:
+        raise BadRequest(f"Run {walk.state.id} has events 1 to {walk.seq}. Give --at one of those.")
+    found = explain(walk, event)
+    walk.fold(event)
+    item = line(walk, event)
+    if json:
+        shown: dict[str, Any] = {"run": walk.state.id, "event": _event(walk, item)}
+        if isinstance(found, Saw):
+            hidden = [entry._asdict() for entry in found.hidden]
+            shown |= {"request": found.request, "hidden": hidden, "missing": found.missing}
+        print_json(shown | ({"why": asdict(found)} if isinstance(found, Why) else {}))
+        return
+    agent = f", {walk.state.agents[item.grant].name} {item.grant}" if item.grant else ""
+    print_lines([_field("Event", f"{seq} of run {walk.state.id}: {event.type}{agent}", "bold")])
+    print_lines(_saw(found) if isinstance(found, Saw) else _why(found) if found else _fields(event))
+
+
+def _fields(event: ev.Event) -> Iterator[Text]:
+    yield from _quoted(event.model_dump_json(indent=2, exclude_defaults=True))
+
+
+def _saw(saw: Saw) -> Iterator[Text]:
+    request = saw.request
+    yield from _section("Instructions")
+    yield from _quoted(request.instructions)
+    yield from _section("Messages")
+    if saw.missing:
+        yield safe(f"The session's earlier messages are missing here. {saw.missing}", "yellow")
+    for index, message in enumerate(request.messages):
+        yield from _message(message, " (an earlier run)" if index < saw.earlier else "")
+    yield from _section(f"Tools shown: {len(request.tools)}")
+    for tool in request.tools:
+        yield safe(tool.name, "green", width=80)
+        yield from _quoted(f"{tool.description}\n{compact(tool.parameters)}")
+    if request.output_schema:
+        yield from _section("Answer's schema")
+        yield from _quoted(compact(request.output_schema))
+    yield from _section(f"Hidden: {len(saw.hidden)}")
+    for kind, name, reason, detail in saw.hidden:
+        yield safe(f"{kind} {name}", "red", width=80) + safe(f"  {reason}: {detail}", width=2000)
+
+
+def _message(message: Message, note: str) -> Iterator[Text]:
+    yield safe(f"{message.role} {message.call_id or ''}".strip() + note, "cyan", width=80)
+    if message.reasoning:
+        yield from _quoted(f"(reasoning) {message.reasoning}")
+    if message.content:
+        yield from _quoted(message.content)
+    for call in message.calls:
+        yield from _quoted(f"→ {call.id} {call.name} {call.arguments}")
+
+
+def _why(why: Why) -> Iterator[Text]:
+    call = signature(why.tool, why.arguments) if why.tool else f"a run of {why.arguments['agent']}"
+    yield _field("Call" if why.tool else "Request", call)
+    verdict = f"{why.verdict} ({why.reason}): {why.detail}" if why.reason else why.verdict
+    yield _field("Verdict", verdict, "bold red" if why.reason else "bold green")
+    if why.told:
+        yield _field("Model told", why.told)
+    held = f"{why.user or 'nobody'} {'holds' if why.held else 'lacks'} {why.permission}"
+    yield _field("Permission", held if why.permission else "none is needed", "" if why.held else "red")
+    for index, link in enumerate(why.grants):
+        limits = "; ".join(["holds it" if link.holds else "does not hold it", *link.limits])
+        yield _field(
+            "" if index else "Grants", f"{link.grant} {link.agent} {limits}", "" if link.holds else "red"
+        )
+    if why.approval:
+        yield _field("Approval", why.approval)
+    if why.requires:
+        made = f"at revision {why.revision}" if why.checks else "not checked"
+        shown = f", the last {len(why.relations)} of {why.checks}" if why.checks > len(why.relations) else ""
+        yield _field("Relations", f"{', '.join(why.requires)} ({made}{shown})")
+    for proof in why.relations:
+        yield from _quoted(proof.text)

@@ -5,9 +5,9 @@ const byId = (id) => document.getElementById(id);
 const { run, agents, history: earlier, events, pool } = JSON.parse(byId("data").textContent);
 const agentOf = new Map(agents.map((agent, lane) => [agent.grant, Object.assign(agent, { lane })]));
 
-// Control characters, and those that reorder or hide what is around them.
-const UNSAFE = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]/g;
-const visible = (text) => text.replace(UNSAFE, (c) => "\\u" + c.charCodeAt(0).toString(16).padStart(4, "0"));
+// Control characters, and those that reorder what is around them or that only a model would see.
+const UNSAFE = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
+const visible = (text) => text.replace(UNSAFE, (c) => "\\u" + c.codePointAt(0).toString(16).padStart(4, "0"));
 
 function fill(node, ...children) {
   node.replaceChildren();

@@ -12,7 +12,8 @@ from counterfoil.agents.messages import Message
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.audit.explain import Saw, Why, explain
 from counterfoil.orchestrator.audit.recording import Recording, Walk
-from counterfoil.orchestrator.audit.timeline import answer, hops, line, subject
+from counterfoil.orchestrator.audit.timeline import answer, hops, line, subject, summary
+from counterfoil.orchestrator.audit.words import compact
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.log.history import History
 
@@ -35,11 +36,6 @@ def _hash(text: str) -> str:
     return "sha256-" + b64encode(sha256(text.encode()).digest()).decode()
 
 
-def _text(value: Any) -> str:
-    """Values go to the page as text, since JavaScript would round a long id."""
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _data(recording: Recording) -> dict[str, Any]:
     walk, events = Walk(recording), []
     pool: dict[Any, int] = {}
@@ -52,7 +48,8 @@ def _data(recording: Recording) -> dict[str, Any]:
         if isinstance(found, Saw):
             item["saw"] = _saw(found, pool)
         elif isinstance(found, Why):
-            item["why"] = asdict(found) | {"arguments": [[k, _text(v)] for k, v in found.arguments.items()]}
+            # Values go to the page as text, since JavaScript would round a long id.
+            item["why"] = asdict(found) | {"arguments": [[k, compact(v)] for k, v in found.arguments.items()]}
         elif isinstance(event, ev.ModelReplied) and agent:
             item["reply"] = len(agent.messages) - 1
         if isinstance(event, ev.GrantIssued):
@@ -68,20 +65,9 @@ def _data(recording: Recording) -> dict[str, Any]:
 
 
 def _run(state: State) -> dict[str, Any]:
-    request = state.request
-    return {
-        "id": state.id,
-        "user": request.user.id if request.user else None,
-        "tenant": state.tenant,
-        "session": request.session,
-        "trial": request.trial,
-        "status": state.status,
-        "prompt": request.prompt,
-        "answer": answer(state),
-        "calls": sum(call.attempts > 0 for call in state.calls.values()),
-        "unknown": sum(call.unknown for call in state.calls.values()),
-        "tokens": state.input_tokens + state.output_tokens,
-    }
+    shown = "id", "user", "tenant", "session", "trial", "status", "prompt", "calls", "unknown"
+    run = {key: value for key, value in summary(state).items() if key in shown}
+    return run | {"answer": answer(state), "tokens": state.input_tokens + state.output_tokens}
 
 
 def _saw(saw: Saw, pool: dict[Any, int]) -> dict[str, Any]:
@@ -89,10 +75,10 @@ def _saw(saw: Saw, pool: dict[Any, int]) -> dict[str, Any]:
         return pool.setdefault(value, len(pool))
 
     request = saw.request
-    tools = tuple(pooled((tool.name, tool.description, _text(tool.parameters))) for tool in request.tools)
+    tools = tuple(pooled((tool.name, tool.description, compact(tool.parameters))) for tool in request.tools)
     return {
         "instructions": pooled(request.instructions),
-        "schema": pooled(_text(request.output_schema) if request.output_schema else ""),
+        "schema": pooled(compact(request.output_schema) if request.output_schema else ""),
         "tools": pooled(tools),
         "hidden": pooled(tuple(map(pooled, saw.hidden))),
         "earlier": saw.earlier,

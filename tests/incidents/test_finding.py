@@ -120,7 +120,7 @@ async def test_calls_tell_who_read_an_object_on_a_day(app):
     assert readers("--object", "employee:77", "--user", "user:ann") == [("user:ann", "chat", False)]
     assert readers("--object", "employee:77", "--allowed") == []
     assert readers("--agent", "supervisor") == []
-    [made] = cli_json("calls", "--reason", "relation", "--session", "s")
+    [made] = cli_json("calls", "--reason-code", "relation", "--session", "s")
     assert cli_json("show", "chat", "--at", made["seq"])["why"]["arguments"] == {"employee_id": 77}
 
 

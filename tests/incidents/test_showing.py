@@ -47,7 +47,7 @@ async def test_show_starts_with_who_what_and_the_outcome(db):
     ]
     assert lines[8:12] == [
         "supervisor g1 holds 2 tools, finished",
-        "└─ clerk g2 holds 1 tool, finished",
+        "└── clerk g2 holds 1 tool, finished",
         "without pay_bonus",
         "at most 5 calls",
     ]
@@ -170,3 +170,12 @@ async def test_text_stays_text_in_the_terminal(db, monkeypatch):
     assert "[bold]x[/nope] :smile: \\x1b]0;title" in cli("show", run.id).stdout
     assert "水费" in cli("show", run.id).stdout
     assert cli_json("show", run.id)["prompt"] == hostile
+
+
+async def test_only_the_last_of_several_children_closes_its_branch(db):
+    leaf = scripted("leaf", ["Hi."])
+    middle = scripted("middle", [delegate(leaf, "Go."), "Done."], delegates=[leaf])
+    top = scripted("top", [delegate(middle, "Go."), delegate(leaf, "Go."), "Done."], delegates=[middle, leaf])
+    shown = cli("show", (await record(office(top, store=db))).id).stdout
+    tree = [line.partition("  holds")[0] for line in shown.splitlines() if "  holds" in line]
+    assert tree == ["top g1", "├── middle g2", "│   └── leaf g3", "└── leaf g4"]

@@ -147,7 +147,10 @@ def test_hostile_and_chinese_text_stays_text(db, open_page):
             "b", [ModelReply(calls=calls, reasoning=HOSTILE), HOSTILE], tools=[echo], description=HOSTILE
         )
         top = scripted(
-            "a", [delegate(below, HOSTILE), HOSTILE + "\u202e"], delegates=[below], instructions=HOSTILE
+            "a",
+            [delegate(below, HOSTILE), HOSTILE + "\u202e\U000e0041"],
+            delegates=[below],
+            instructions=HOSTILE,
         )
         async with office(top, store=db) as app:
             await app.relations.write([("user:<i>", "owner", "employee:<b>张伟</b>")])
@@ -155,7 +158,7 @@ def test_hostile_and_chinese_text_stays_text(db, open_page):
 
     run = finish(work())
     page = open_page(run.id, "#e1")
-    assert page.locator("dd").all_text_contents() == [HOSTILE, HOSTILE + "\\u202e"]
+    assert page.locator("dd").all_text_contents() == [HOSTILE, HOSTILE + "\\u202e\\ue0041"]
     tags = page.evaluate(
         """() => events.flatMap((event) => {
             select(event);

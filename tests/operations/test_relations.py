@@ -4,7 +4,7 @@ import pytest
 from rich.console import Console
 
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator.cli import operating
+from counterfoil.orchestrator.cli import output
 from tests.operations.support import READS, cli, contents, findings, install, utility
 from tests.world import MODEL, QUERY, Clock
 
@@ -74,9 +74,9 @@ async def test_a_refused_load_makes_no_database(relations, file, db):
 
 
 async def test_a_terminal_gets_a_progress_bar(relations, file, monkeypatch):
-    screen, console = io.StringIO(), operating.console
+    screen, console = io.StringIO(), output.console
     terminal = Console(file=screen, force_terminal=True, force_interactive=True, _environ={"TERM": "xterm"})
-    monkeypatch.setattr(operating, "console", lambda stderr=False: terminal if stderr else console())
+    monkeypatch.setattr(output, "console", lambda stderr=False: terminal if stderr else console())
     await relations("load", file("model.fga", MODEL), file("a.csv", f"{HEADER}user,ann,viewer,order,7\n"))
     assert "Checking tuples" in screen.getvalue() and "100%" in screen.getvalue()
 

@@ -7,7 +7,6 @@ import pytest
 from counterfoil.credentials import Keys, Principal
 from counterfoil.orchestrator import Forbidden
 from counterfoil.orchestrator.audit import checkpoint as checkpoints
-from counterfoil.orchestrator.audit import tables
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.store import Store, label_digest
 from tests.operations.support import (
@@ -214,7 +213,7 @@ async def test_unfinished_refused_and_anonymous_runs_verify(db):
 
 
 async def test_every_page_is_checked_and_findings_are_capped(db, monkeypatch):
-    monkeypatch.setattr(tables, "PAGE", 7)
+    monkeypatch.setattr("counterfoil.store.store.NAMES_PER_PAGE", 7)
     async with utility(db) as app:
         await asyncio.gather(*(app.run("Hello", user=ANN) for _ in range(105)))
     sql(db, "UPDATE counterfoil_streams SET state = 'failed' WHERE kind = 'run/'")
@@ -249,14 +248,14 @@ async def test_a_write_between_two_of_its_reads_is_no_finding(log, monkeypatch, 
         "erase": ("run/second", [["erase", "--user", "user:ann", "--yes"]]),
         "rotate": ("run/waiting", [["keys", "rotate"], ["erase", "--user", "user:ann", "--yes"]]),
     }[meanwhile]
-    read, codes = tables.index, []
+    read, codes = Store.index, []
 
     async def index(store, name):
         while name == stream and commands:
             codes.append((await cli(*commands.pop(0), "--db", log)).code)
         return await read(store, name)
 
-    monkeypatch.setattr(tables, "index", index)
+    monkeypatch.setattr(Store, "index", index)
     assert await findings(log) == []
     assert set(codes) == {0}
 

@@ -26,6 +26,11 @@ def head_of(*bodies):
     return head
 
 
+async def digests_of(store, stream):
+    index = await store.index(stream)
+    return set(index.stream), {seq: set(found) for seq, found in index.events.items()}
+
+
 async def bodies(store, stream):
     """A stream's content, once its chain has been checked."""
     page = await store.read(stream)

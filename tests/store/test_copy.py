@@ -22,7 +22,7 @@ async def everything(store):
         await store.streams("", limit=1000),
         await store.streams("run/", labels=[("user", "ann")], states=["done"], limit=1000),
         await store.find([LABEL], limit=1000),
-        [(await store.read(name), await store.labels(name)) for name in ("run/0", "run/599", "bare")],
+        [(await store.read(name), await store.index(name)) for name in ("run/0", "run/599", "bare")],
     )
 
 

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from counterfoil.store import Entry, StoreError, label_digest, search
-from tests.store.helpers import head_of, on_file, put, shared, sql
+from tests.store.helpers import digests_of, head_of, on_file, put, shared, sql
 
 pytestmark = pytest.mark.anyio
 
@@ -119,7 +119,7 @@ async def test_any_text_is_a_label_and_matches_only_itself(store):
         assert [info.name for info in await store.streams("run/", labels=[(text, text)])] == [f"run/{n}"]
         assert [found.record.stream for found in await store.find([(text, text)])] == [f"run/{n}"]
         digests = {label_digest((text, text))}
-        assert await store.labels(f"run/{n}") == (digests, {1: digests})
+        assert await digests_of(store, f"run/{n}") == (digests, {1: digests})
 
 
 async def test_a_prefix_is_plain_text(store):

@@ -152,7 +152,7 @@ async def test_5000_locks_need_few_descriptors_and_a_forgotten_close_is_harmless
         store = await Store(location).open()
         locks = await asyncio.gather(*(store.try_lock(f"run/{n}") for n in range(5000)))
         await store.append(Append("a", EMPTY, [Entry(b"1")], 1))
-        await store.read("a"), await store.head("a"), await store.heads(["a"]), await store.labels("a")
+        await store.read("a"), await store.head("a"), await store.heads(["a"]), await store.index("a")
         print(sum(map(bool, locks)), {"alembic", "sqlalchemy", "sqlmodel"} & set(sys.modules))
     """
     assert await output(code, location) == "5000 set()"

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from counterfoil.store import EMPTY, Conflict, Entry, Record, Store, StoreError, chain, label_digest
-from tests.store.helpers import bodies, head_of, put, shared, sql
+from tests.store.helpers import bodies, digests_of, head_of, put, shared, sql
 
 pytestmark = pytest.mark.anyio
 
@@ -35,7 +35,7 @@ async def test_a_stream_that_does_not_or_cannot_exist_is_empty(store):
         assert await store.read(name) == ([], EMPTY, None, None)
         assert await store.head(name) == EMPTY
         assert await store.heads([name, "run/a"]) == {name: EMPTY, "run/a": head_of(b"1")}
-        assert await store.labels(name) == (set(), {})
+        assert await digests_of(store, name) == (set(), {})
         assert await store.streams(name) == []
 
 
@@ -142,7 +142,7 @@ async def test_replace_leaves_only_the_new_content(store):
     await store.scrub()
     assert (await bodies(store, "run/a"), await bodies(store, "run/b")) == ([b"gone"], [b"secret"])
     digests = {label_digest(("erased", "yes"))}, {1: {label_digest(("erased", "event"))}}
-    assert await store.labels("run/a") == digests
+    assert await digests_of(store, "run/a") == digests
     assert [found.record.stream for found in await store.find([("tool", "t")])] == ["run/b"]
     [info] = await store.streams("run/", labels=[("erased", "yes")], states=["erased"])
     assert (info.seal, info.created_at, info.updated_at) == (None, 1, 9)
@@ -156,7 +156,7 @@ async def test_an_append_and_a_replace_in_one_commit_keep_their_order(store):
         store.append(put("a", b"more", after=head_of(b"gone"))),
     )
     assert await bodies(store, "a") == [b"gone", b"more"]
-    assert await store.labels("a") == (set(), {})
+    assert await digests_of(store, "a") == (set(), {})
 
 
 @shared
@@ -195,3 +195,13 @@ async def test_a_new_stream_does_not_inherit_a_deleted_ones_records(store, locat
     await sql(location, "DELETE FROM counterfoil_streams")
     await store.append(put("b", b"2"))
     assert await bodies(store, "b") == [b"2"]
+
+
+@shared
+async def test_a_second_handle_lists_every_name_and_stored_hash(store, monkeypatch):
+    monkeypatch.setattr("counterfoil.store.store.NAMES_PER_PAGE", 2)
+    await store.append(put("a", b"1", b"2", state="open"), put("b", b"1"), put("c", b"1"))
+    async with Store(store, read_only=True) as other:
+        assert [page async for page in other.names()] == [{"c": None, "b": None}, {"a": "open"}]
+        hashes = [await other.hash_at("a", seq) for seq in (1, 2, 3)]
+    assert hashes == [head_of(b"1").hash, head_of(b"1", b"2").hash, None]

@@ -1,0 +1,19 @@
+"""Numbers, values and calls, as the terminal and the page spell them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=to_jsonable_python)
+
+
+def signature(tool: str, arguments: Mapping[str, Any]) -> str:
+    return f"{tool}({', '.join(f'{name}={compact(value)}' for name, value in arguments.items())})"
