@@ -201,7 +201,9 @@ class Orchestrator:
         return describe(journal.state, Events(journal.events.items), self._owner.services.toolkit.agents)
 
     async def get(self, run_id: str) -> Run:
-        return self._describe(await Journal.load(self._owner.log, run_id, trusted=False))
+        """One run as it stands. Its seal is checked, unless the keys are not here."""
+        log = self._owner.log
+        return self._describe(await Journal.load(log, run_id, trusted=log.streams.has_keys))
 
     async def wait(self, run_id: str) -> Run:
         """Wait until a run has ended or waits for an approval. Cancelling this leaves the run going."""

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from counterfoil.agents.errors import ToolError
 from counterfoil.agents.specs import DELEGATE
+from counterfoil.credentials import ScopeError
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.audit.changes import Changes
 from counterfoil.orchestrator.audit.recording import Recording, Walk
@@ -142,7 +143,11 @@ class Retrial:
             after = self._ask(lambda: trial or agent_gate(state, spec, facts, lookups), before)
             after = self._unless_asked(after, [spec.permission])
             if isinstance(event, ev.GrantIssued):
-                self.walk.fold(ev.GrantIssued(grant=root_grant(state, facts.catalogue)))
+                try:
+                    self.walk.fold(ev.GrantIssued(grant=root_grant(state, facts.catalogue)))
+                except ScopeError as error:
+                    self.walk.fold(event)
+                    after = Outcome("denied", "agent_changed", f"the run's scope {error}")
         if after != ALLOWED:
             self._settled[ROOT] = after
         return Judged(None, {}, before, after)

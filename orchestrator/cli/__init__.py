@@ -8,8 +8,6 @@ from importlib import import_module
 
 import typer
 
-from counterfoil.orchestrator.cli import worker
-
 app = typer.Typer(
     help="Run, inspect and replay teams of AI agents.",
     no_args_is_help=True,
@@ -18,10 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 # By name, since `from commands import keys` would hide this package's own `keys`.
-for noun in "demo", "runs", "show", "replay", "control", "log", "tools", "keys", "relations":
+for noun in "demo", "runs", "show", "replay", "control", "log", "tools", "keys", "relations", "worker":
     app.add_typer(import_module(f"{__name__}.commands.{noun}").commands)
-worker.commands.registered_commands[0].short_help = "Drive the runs that Temporal hands out."
-app.add_typer(worker.commands)
 
 
 def main() -> None:

@@ -1,51 +1,29 @@
-"""`counterfoil worker`."""
+"""A worker process: what it checks at start-up, and how it stops."""
 
-from typing import Annotated
+import asyncio
+import logging
+import signal
+from pathlib import Path
 
-import typer
+from counterfoil.orchestrator.cli.output import SafeFormatter, console, safe
+from counterfoil.orchestrator.cli.sources import load_app
+from counterfoil.orchestrator.errors import BadRequest, Conflict
+from counterfoil.orchestrator.runtime.temporal import fit
 
-from counterfoil.orchestrator.cli.options import Db, KeyFile, command
 
-commands = typer.Typer()
+def say(text: str) -> None:
+    console(stderr=True).print(safe(text), soft_wrap=True)
 
 
-@commands.command()
-@command
-async def worker(
-    app: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODULE:NAME", help="Your Orchestrator with temporal=, or a function that returns it."
-        ),
-    ],
-    db: Db = None,
-    keys: KeyFile = None,
-    max_runs: Annotated[int, typer.Option(min=1, help="Runs to drive at once.")] = 200,
-    drain_seconds: Annotated[
-        int, typer.Option(min=0, help="How long running tools may go on after SIGTERM.")
-    ] = 25,
-    shared_store: Annotated[
-        bool,
-        typer.Option("--shared-store", help="Start even if there are runs of agents that the app lacks."),
-    ] = False,
+async def work(
+    app: str, db: str | None, keys: Path | None, *, max_runs: int, drain_seconds: int, shared_store: bool
 ) -> None:
-    """Drive the runs that Temporal hands out, until SIGTERM or Ctrl-C."""
-    import asyncio
-    import logging
-    import signal
-
-    from counterfoil.orchestrator.cli.output import console, safe
-    from counterfoil.orchestrator.cli.sources import load_app
-    from counterfoil.orchestrator.errors import BadRequest, Conflict
-    from counterfoil.orchestrator.runtime.temporal import fit
-
-    def say(text: str) -> None:
-        console(stderr=True).print(safe(text), soft_wrap=True)
-
     loaded = load_app(app, db, keys, write=True, itself=True)
     if loaded._setup.temporal is None:
         raise BadRequest(f'{app} drives its own runs. Give its Orchestrator temporal="HOST:PORT".')
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")  # unless the app has its own
+    handler = logging.StreamHandler()
+    handler.setFormatter(SafeFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])  # unless the app has its own
     async with loaded:
         from counterfoil.orchestrator.runtime.temporal.fleet import Fleet
         from counterfoil.orchestrator.runtime.temporal.worker import Worker

@@ -79,6 +79,11 @@ class Streams:
     def key_file(self) -> Path | None:
         return self._source if isinstance(self._source, Path) else None
 
+    @property
+    def has_keys(self) -> bool:
+        file = self.key_file
+        return bool(self._keys or isinstance(self._source, Keys) or (file and file.exists()))
+
     async def keys(self) -> Keys:
         if self._keys is None:
             async with self._lock:

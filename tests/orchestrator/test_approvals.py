@@ -216,8 +216,9 @@ async def test_an_approval_inserted_without_the_key_is_not_honoured(serve, offic
         forged = [{"type": "approval.answered", "v": 1, "call": "g1-1-1", "approved": True, "by": by}]
         forged += [{"type": "approval.granted", "v": 1, "call": "g1-1-1"}] * with_decisions
         rewrite(db, f"run/{run.id}", lambda events: events.extend(forged))
-        with pytest.raises(LogError, match="seal"):
-            await app.resume(run.id)
+        for use in (app.resume, app.get):
+            with pytest.raises(LogError, match="seal"):
+                await use(run.id)
         assert (await app.recover(), office.ran) == ([], [])
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from counterfoil.agents import Related, ToolCall, call, delegate, tool
 from counterfoil.orchestrator import BadRequest, CounterfoilError, Limits, NotFound, Orchestrator
+from counterfoil.store import Store
 from tests.world import ANN, reasons, results, scripted
 
 pytestmark = pytest.mark.anyio
@@ -129,3 +130,18 @@ async def test_any_text_can_be_logged_and_reads_back_as_the_model_saw_it(serve):
 async def test_an_orchestrator_has_to_be_opened():
     with pytest.raises(CounterfoilError, match="async with"):
         await Orchestrator(scripted("clerk", [])).run("hello")
+
+
+async def test_parallel_results_that_together_pass_the_size_of_a_commit_are_all_kept(serve, db):
+    sizes = []
+
+    class Measured(Store):
+        async def append(self, *appends):
+            sizes.append(sum(len(entry.body) for entry in appends[0].entries))
+            await super().append(*appends)
+
+    clerk = scripted("clerk", [[call(repeat, times=999_000)] * 25, "done"], tools=[repeat])
+    async with serve(clerk, store=Measured(db)) as app:
+        run = await app.run("hello")
+    assert [len(made.result) for made in run.calls] == [999_000] * 25
+    assert max(sizes) < 18_000_000

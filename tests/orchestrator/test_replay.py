@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 
 from counterfoil.agents import Related, call, delegate, tool
-from counterfoil.credentials import Keys, OneOf, Principal
+from counterfoil.credentials import Keys, OneOf, Principal, Range, Scope
 from counterfoil.orchestrator import Orchestrator
-from tests.world import ANN, ANNS_ORDERS, rewrite, scripted
+from tests.world import ANN, ANNS_ORDERS, SETTLE, rewrite, scripted
 
 pytestmark = pytest.mark.anyio
 
@@ -112,3 +112,16 @@ async def test_a_trivial_step_stores_under_1500_bytes_however_long_the_run(serve
         for _ in range(runs):
             assert len((await app.run("hello", user=user)).calls) == steps
         assert (stored_bytes(db) - before) / (steps * runs) < 1500
+
+
+async def test_a_what_if_denies_a_run_whose_scope_no_longer_fits_todays_tools(serve, office):
+    turns = [call(office.settle, order_id=7, amount=1), "done"]
+    async with serve(scripted("clerk", turns, tools=[office.settle])) as app:
+        await app.run("hello", user=ANN, scope=Scope(arguments={"amount": Range(max=5)}))
+
+    @tool(permission=SETTLE)
+    async def settle_abnormal_water_order(order_id: int, amount: str) -> None: ...
+
+    async with serve(scripted("clerk", [], tools=[settle_abnormal_water_order])) as app:
+        flips = (await app.what_if()).flips
+    assert {(flip.after, flip.reason) for flip in flips} == {("denied", "agent_changed")}

@@ -18,9 +18,10 @@ from tests.release.history import ANN, BOSS, application
 from tests.world import Clock
 
 TYPES = """
-    agent.ended approval.answered approval.granted approval.refused approval.requested call.allowed call.denied
-    call.interrupted call.prepared call.returned call.timed_out catalogue deadlines.shifted grant.issued
-    grant.revoked heads.witnessed key.published model.failed model.postponed model.replied model.requested
+    agent.ended approval.answered approval.granted approval.refused approval.requested call.allowed
+    call.denied call.interrupted call.prepared call.returned call.timed_out catalogue deadlines.shifted
+    grant.issued grant.revoked heads.witnessed key.published model.failed model.postponed model.replied
+    model.requested
     output.rejected relations.changed run.cancelled run.ended run.paused run.requested run.resumed run.started
     run.waiting session.blocked session.joined stream.erased time.passed token.issued tools.offered
 """
@@ -57,7 +58,7 @@ def test_the_export_verifies_replays_and_shows_with_no_database():
     for path in Path().glob("log.sqlite*"):
         path.unlink()
     succeeds("verify", "export.json")
-    assert "identical" in succeeds("replay", "export.json")
+    assert "Identical" in succeeds("replay", "export.json")
     assert "user:ann is not viewer of order:8" in succeeds("show", "export.json")
     succeeds("view", "export.json", "-o", "run.html")
     assert "order:8" in Path("run.html").read_text()

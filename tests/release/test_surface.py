@@ -5,6 +5,7 @@
 
 import dataclasses
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -14,6 +15,15 @@ from pydantic import BaseModel
 from counterfoil.orchestrator.cli import app as cli
 
 MODULES = "agents agents.mcp agents.models agents.testing credentials orchestrator relations store"
+# What one package needs of another's exported class, and constructors that only the library calls.
+INTERNAL = re.compile(
+    r"""agents\.(Agent\.(instruct|load_output|output_schema|parse_output) | Related\.spec | Tool[.(:])
+    | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider
+    | relations\.(Graph\.(apply|at|plan) | Decision[(:])
+    | orchestrator\.(Event\.compact | (Call|Divergence|Flip|Relations|Replay|Run|Stream|Update|WhatIf)[(:])
+    """,
+    re.VERBOSE,
+)
 PROTOCOLS = {"__aenter__", "__aiter__", "__bool__", "__call__"}
 
 
@@ -58,10 +68,11 @@ def members(name, kind):
 
 def commands(name, command):
     yield f"$ {name}"
-    for position, parameter in enumerate(command.params):
+    arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
+    for parameter in command.params:
         need = " required" * parameter.required
-        if parameter.param_type_name == "argument":
-            yield f"$ {name} <{position}>{' ...' * (parameter.nargs < 0)}{need}"
+        if parameter in arguments:
+            yield f"$ {name} <{arguments.index(parameter)}>{' ...' * (parameter.nargs < 0)}{need}"
         else:
             value = "" if parameter.is_flag else " VALUE" + " ..." * parameter.multiple
             variable = f" or {parameter.envvar}" * bool(parameter.envvar)
@@ -81,7 +92,7 @@ def surface():
                 lines.update(members(name, thing))
             elif inspect.isfunction(thing):
                 lines.update(function(name, thing))
-    return sorted(lines)
+    return sorted(line for line in lines if not INTERNAL.match(line))
 
 
 def test_the_public_surface_is_as_pinned():
