@@ -26,7 +26,7 @@ IMPORTS = {
 }
 PEERS = [name for name in IMPORTS if name != US]
 DURABLE = [name for name in PEERS if name != "agentscope"]  # it saves only when a run ends
-REPEATS = {"steps20": 9, "steps200": 3, "concurrent": 1, "fanout": 5}
+REPEATS = {"steps20": 15, "steps200": 3, "concurrent": 5, "fanout": 9}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or import times would include compiling
 
 

@@ -1,7 +1,6 @@
 """What the code needs to know of the tables without importing SQLModel, and the way to migrate them."""
 
 import threading
-from functools import cache
 from io import StringIO
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from counterfoil.store.database import Rows
 from counterfoil.store.errors import Missing, StoreError
 
 REVISIONS = ("0001",)  # oldest first
+MIGRATIONS = Path(__file__).with_name("migrations")
 VERSION_TABLE = "counterfoil_version"
 COLUMNS = {
     "counterfoil_streams": "id, name, kind, seq, hash, seal, state, created_at, updated_at",
@@ -49,19 +49,22 @@ def not_empty(location: str) -> StoreError:
     return StoreError(f"{location} already holds streams. Copy into a new store.")
 
 
-@cache
-def migration(dialect: str, revision: str | None) -> tuple[str, ...]:
-    """The statements that lead from `revision` to the newest.
+def migration(dialect: str, revision: str | None) -> list[str]:
+    """The statements that lead from `revision` to the newest, to run in the transaction that holds the lock.
 
-    Alembic only renders them, once a process. The caller runs them in the transaction that holds its lock.
+    A new store's are kept rendered, since importing Alembic would be most of a short program's time.
     """
+    script = render(dialect, revision) if revision else (MIGRATIONS / f"{dialect}.sql").read_text()
+    return [statement for statement in script.split(";\n\n") if statement.strip()]
+
+
+def render(dialect: str, revision: str | None = None) -> str:
     with _alembic:
         from alembic import command
         from alembic.config import Config
 
         script = StringIO()
         config = Config(output_buffer=script, attributes={"dialect": dialect})
-        folder = Path(__file__).with_name("migrations")
-        config.set_main_option("script_location", str(folder).replace("%", "%%"))
+        config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         command.upgrade(config, f"{revision or 'base'}:head", sql=True)
-    return tuple(filter(str.strip, script.getvalue().split(";\n\n")))
+    return script.getvalue()

@@ -28,4 +28,4 @@ class Facts:
     previous: Catalogue
     """The catalogue before this input. It differs when a run resumes on changed code."""
     maybe: dict[tuple[str, str], bool] = field(default_factory=dict)
-    """The filter's answers during this input, since many tools ask the same question."""
+    """The graph's answers to the filter so far, since many tools ask the same question."""

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 from pydantic_core import PydanticSerializationError, from_json
 
@@ -34,9 +34,9 @@ def decode(body: bytes) -> Event:
 def storable(event: E, redact: Callable[[str], str]) -> E:
     """The event as it will read back from the log, with no token or key in it."""
     try:
-        text = event.model_dump_json(exclude_defaults=True)
+        text = event.__pydantic_serializer__.to_json(event, exclude_defaults=True).decode()
         if redact(text) == text:
-            return type(event).model_validate_json(text)
+            return cast(E, event.__pydantic_validator__.validate_json(text))
     except PydanticSerializationError:  # a lone surrogate
         pass
     cleaned = _clean(event.model_dump(exclude_defaults=True), redact)

@@ -45,6 +45,7 @@ class Journal:
         """Those up to `head`, and then any that are not saved yet."""
         self.unsaved_bytes = 0
         self._trusted = trusted
+        self._facts: Facts | None = None
         self._entries: list[db.Entry] = []
         self._labels: dict[tuple[str, str], bool] = {}
         """The run's labels that this journal has met, and whether each is saved."""
@@ -87,14 +88,17 @@ class Journal:
         self.state.request = self.state.request.model_copy(update={"revision": revision})
         self._take(self.state.request)
 
-    def feed(self, draft: ev.Input, now: float, revision: int) -> list[ev.Decision]:
+    def feed(self, draft: ev.Input, now: float, revision: int, **stamps: object) -> list[ev.Decision]:
         """Add an input and its decisions, unsaved. The draft must be as it would read back from the log."""
-        return self._take(draft.model_copy(update={"at": now, "revision": revision}))
+        return self._take(draft.model_copy(update={"at": now, "revision": revision, **stamps}))
 
     def _take(self, event: ev.Input) -> list[ev.Decision]:
         previous, decisions = self.catalogue, []
         self._add(event)
-        facts = Facts(self.catalogue, self.tenant.graph.at(event.revision), previous)
+        graph, known = self.tenant.graph.at(event.revision), self._facts
+        # Where time plays no part, the filter's questions have the same answers until the graph changes.
+        maybe = known.maybe if known and known.graph is graph and graph.timeless else {}
+        facts = self._facts = Facts(self.catalogue, graph, previous, maybe)
         for decision in decide(self.state, event, facts):
             self._add(decision)
             decisions.append(decision)

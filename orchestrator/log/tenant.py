@@ -18,16 +18,26 @@ class Tenant:
         self.configured: ModelSource | None = None
         """The source of the last model that came from an orchestrator's `relation_model`."""
         self._configurations: list[tuple[int, ModelSource | None]] = [(0, None)]
+        self.looks = self._finished_look = 0
+        """How many reads of the stream's head have begun, and the latest of them to have finished."""
         self._streams, self._stream = streams, RELATIONS + name
         self._head, self._trusted = db.EMPTY, True
         self._lock = anyio.Lock(fast_acquire=True)
 
-    async def refresh(self, *, trusted: bool = True) -> int:
-        """Catch up with every write that has returned, in any process. Gives the revision."""
-        known = self._head
+    async def refresh(self, *, trusted: bool = True, after: int | None = None) -> int:
+        """Catch up with every write that has returned, in any process. Gives the revision.
+
+        `after` is `looks` as it stood at the moment that matters. A look that began later serves as well.
+        """
+        if after is not None and after < self._finished_look and self._trusted:
+            return self._head.seq
+        self.looks += 1
+        look, known = self.looks, self._head
         if await self._streams.store.head(self._stream) != known or (trusted and not self._trusted):
             async with self._lock:
                 await self._catch_up(trusted)
+        if trusted:
+            self._finished_look = max(self._finished_look, look)
         return self._head.seq
 
     async def _catch_up(self, trusted: bool) -> None:

@@ -53,6 +53,7 @@ class Driver:
         self._thinking: Thinking
         self._spans = spans_for(services, journal, fence)
         self._inbox: list[Draft] = []
+        self._looks: int | None = None
         self._tasks: dict[Job | None, asyncio.Task[None]] = {}
         self._dying: set[asyncio.Task[None]] = set()
         self._checked: dict[Job, asyncio.Future[CallState]] = {}
@@ -124,7 +125,7 @@ class Driver:
             self._act()
 
     async def _catch_up(self) -> None:
-        self._stale = False
+        self._stale, self._looks = False, None
         await self.journal.catch_up()
         if self._finished():
             self._inbox = [draft for draft in self._inbox if self._is_late(draft.event)]
@@ -138,7 +139,7 @@ class Driver:
             # Results first: one that is in hand must not be given up on by what comes next to it.
             drafts = sorted(self._inbox, key=lambda draft: not isinstance(draft.event, ev.CallReturned))
             self._inbox = []
-            revision = await self.journal.tenant.refresh()  # begins after the drafts were made
+            revision = await self.journal.tenant.refresh(after=self._looks)
             for position, draft in enumerate(drafts):
                 if self.journal.unsaved_bytes > COMMIT_BYTES:
                     self._inbox[:0] = drafts[position:]
@@ -157,15 +158,15 @@ class Driver:
             return
         if isinstance(event, ev.RunStarted) and state.start:  # a driver with a lower fence was quicker
             event = ev.RunResumed(fence=event.fence, catalogue=event.catalogue)
+        stamps = {}
         if isinstance(event, ev.CallPrepared):
-            token = self._wallet.verified(state, state.calls[event.call].agent, now)
-            event = event.model_copy(update={"token": token})
+            stamps["token"] = self._wallet.verified(state, state.calls[event.call].agent, now)
         # Ahead of the opening, a token from a try that conflicted would make the time at rest count.
         for claims in self._wallet.unlogged[:] if self._took_over or state.fence == self.fence else ():
             if claims.jti not in state.tokens:
                 journal.feed(ev.TokenIssued(claims=claims), now, revision)
         if late or not self._is_moot(draft):  # time may have run out just now
-            journal.feed(event, now, revision)
+            journal.feed(event, now, revision, **stamps)
 
     def _is_moot(self, draft: Draft) -> bool:
         state = self.journal.state
@@ -214,6 +215,7 @@ class Driver:
 
     def _post(self, event: ev.Input, job: Job | None) -> None:
         self._inbox.append(Draft(event, job))
+        self._looks = self.journal.tenant.looks  # its decision must see every write that has returned by now
         self._wake.set()
 
     def _cancel(self, job: Job | None) -> None:
@@ -238,6 +240,7 @@ class Driver:
 
     async def _pause(self) -> None:
         """Keep what has already come back, and leave the run for another driver."""
+        self._looks = None
         self._stop = "pause" if self._stop == "drain" else self._stop
         await self._cancel_jobs()
         worth_keeping = ev.ModelReplied | ev.CallReturned

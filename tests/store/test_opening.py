@@ -136,3 +136,8 @@ def test_postgres_without_its_extra_names_the_extra():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stderr.strip().endswith('pip install ".[postgres]"')
+
+
+@pytest.mark.parametrize("dialect", ["sqlite", "postgresql"])
+def test_new_stores_are_made_from_what_alembic_renders(dialect):
+    assert (schema.MIGRATIONS / f"{dialect}.sql").read_text().split() == schema.render(dialect).split()

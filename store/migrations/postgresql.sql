@@ -1,0 +1,62 @@
+CREATE TABLE counterfoil_version (
+    version_num VARCHAR(32) NOT NULL, 
+    CONSTRAINT counterfoil_version_pkc PRIMARY KEY (version_num)
+);
+
+-- Running upgrade  -> 0001
+
+CREATE TABLE counterfoil_store (
+    id TEXT NOT NULL, 
+    PRIMARY KEY (id)
+);
+
+CREATE TABLE counterfoil_streams (
+    id BIGSERIAL NOT NULL, 
+    name TEXT COLLATE "C" NOT NULL, 
+    kind TEXT COLLATE "C" NOT NULL, 
+    seq BIGINT NOT NULL, 
+    hash BYTEA NOT NULL, 
+    seal BYTEA, 
+    state TEXT COLLATE "C", 
+    created_at DOUBLE PRECISION NOT NULL, 
+    updated_at DOUBLE PRECISION NOT NULL, 
+    PRIMARY KEY (id)
+);
+
+CREATE UNIQUE INDEX counterfoil_streams_by_name ON counterfoil_streams (name);
+
+CREATE INDEX counterfoil_streams_by_time ON counterfoil_streams (created_at, id);
+
+CREATE INDEX counterfoil_streams_by_kind ON counterfoil_streams (kind, created_at, id);
+
+CREATE INDEX counterfoil_streams_by_state ON counterfoil_streams (state, created_at, id);
+
+CREATE TABLE counterfoil_events (
+    stream BIGINT NOT NULL, 
+    seq BIGINT NOT NULL, 
+    body BYTEA NOT NULL, 
+    hash BYTEA NOT NULL, 
+    PRIMARY KEY (stream, seq)
+);
+
+CREATE TABLE counterfoil_event_labels (
+    stream BIGINT NOT NULL, 
+    seq BIGINT NOT NULL, 
+    digest BYTEA NOT NULL, 
+    at DOUBLE PRECISION NOT NULL, 
+    PRIMARY KEY (stream, seq, digest)
+);
+
+CREATE INDEX counterfoil_event_labels_by_digest ON counterfoil_event_labels (digest, at, stream, seq);
+
+CREATE TABLE counterfoil_stream_labels (
+    stream BIGINT NOT NULL, 
+    digest BYTEA NOT NULL, 
+    at DOUBLE PRECISION NOT NULL, 
+    PRIMARY KEY (stream, digest)
+);
+
+CREATE INDEX counterfoil_stream_labels_by_digest ON counterfoil_stream_labels (digest, at, stream);
+
+INSERT INTO counterfoil_version (version_num) VALUES ('0001') RETURNING counterfoil_version.version_num;
+
