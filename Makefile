@@ -2,17 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := orchestrator agents credentials relations store
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CONSTRAINTS ?= constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 
 unexport PYTHONDONTWRITEBYTECODE  # or every process that a test starts compiles the source again
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test test-oldest lint bench constraints
 
 demo: $(VENV)/installed
 	$(BIN)/counterfoil demo
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)
+
+test-oldest:
+	$(MAKE) test VENV=$(VENV)-oldest CONSTRAINTS=build/oldest.txt
+
+build/oldest.txt: pyproject.toml
+	mkdir -p build
+	sed -n '/^dependencies/,/^dev = /p' $< | grep -o '[a-z0-9-]*>=[0-9.]*' | sed 's/>=/==/' > $@
 
 # mypy can't follow an editable install, so it gets links that give the folders their installed names.
 lint: $(VENV)/installed-dev
@@ -36,11 +44,11 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/installed-dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
 	touch $@ $(VENV)/installed
 
