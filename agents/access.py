@@ -14,6 +14,7 @@ from counterfoil.credentials import Constraint, Kind, OneOf, Range, ScopeError, 
 from counterfoil.credentials.constraints import fit
 
 Lookup = Callable[[ToolContext, str], Awaitable[Iterable[Any]]]
+LOOKUP_FORM = "lookup= takes an async function of (ctx, object)"
 
 LONGEST_WAIT = timedelta(days=36_500)
 """A deadline has to be a date that can be shown."""
@@ -50,7 +51,7 @@ class Related:
                 "Put a separator between the placeholders, as in 'repo:{owner}/{repo}'"
             )
         if self.lookup is not None and not callable(self.lookup):
-            raise DefinitionError("lookup= takes an async function of (ctx, object)")
+            raise DefinitionError(LOOKUP_FORM)
         return RelatedSpec(relation=self.relation, object=self.object, lookup=self.lookup is not None)
 
 

@@ -117,6 +117,8 @@ def _find_agents(given: Iterable[Agent]) -> dict[str, Agent]:
     if not queue:
         raise DefinitionError("There is no agent. Give at least one")
     for agent in queue:
+        if isinstance(agent, list | tuple):
+            raise DefinitionError("Agents are given one by one, not in a list: write Orchestrator(*agents)")
         if not isinstance(agent, Agent):
             raise DefinitionError(
                 f"{agent!r} is not an Agent. Wrap tools in one: Agent(name, model=, tools=[...])"

@@ -75,7 +75,12 @@ class Model:
         subject, name, object = triple
         if not self.types:
             raise InvalidTuple("there is no model with types yet: set one first")
-        relation = self.relation(object.partition(":")[0], name)
+        try:
+            relation = self.relation(object.partition(":")[0], name)
+        except InvalidRequest as error:
+            backwards = name in self.types.get(subject.partition(":")[0], ())
+            hint = "; the order is (subject, relation, object)" if backwards else ""
+            raise InvalidTuple(f"{error}{hint}") from None
         kind = kind_of(subject)
         if terms.condition not in relation.assignable.get(kind, ()):
             where = f"{relation.type}'s {name}"

@@ -1,6 +1,7 @@
 """The host's own services. If one fails or hangs, its answer is no."""
 
 import asyncio
+import inspect
 import logging
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -8,8 +9,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from counterfoil.agents.access import Lookup
+from counterfoil.agents.access import LOOKUP_FORM, Lookup
 from counterfoil.agents.context import CURRENT, ToolContext
+from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.specs import RelatedSpec
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator.core.related import lookup_key, named
@@ -22,7 +24,39 @@ PermissionSource = Callable[[Principal, frozenset[str]], Awaitable[Iterable[str]
 Deps = Callable[[ToolContext], AbstractAsyncContextManager[Any]]
 T = TypeVar("T")
 
+SOURCE_FORM = "permission_source= takes an `async def source(user, wanted)` that returns permissions"
+DEPS_FORM = (
+    "deps= takes a function of the tool's context that returns an async context manager. Decorate an "
+    "`async def deps(ctx)` that yields with @asynccontextmanager, or write `lambda ctx: nullcontext(value)`"
+)
+
 logger = logging.getLogger("counterfoil")
+
+
+def check_host(source: PermissionSource | None, deps: Deps | None) -> None:
+    """What shows without a call. Left until then, it would deny or fail every call."""
+    if source is not None and not _takes(source, 2):
+        raise DefinitionError(SOURCE_FORM)
+    undecorated = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
+    if deps is not None and (not _takes(deps, 1) or any(test(deps) for test in undecorated)):
+        raise DefinitionError(DEPS_FORM)
+
+
+def _takes(function: Callable[..., object], count: int) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # compiled code may have no signature
+        pass
+    return True
+
+
+def _awaitable(returned: Awaitable[T], form: str) -> Awaitable[T]:
+    """Start-up can't tell a sync function from a lambda that returns a coroutine."""
+    if not inspect.isawaitable(returned):
+        raise DefinitionError(form)
+    return returned
 
 
 def is_ours(error: BaseException) -> bool:
@@ -58,7 +92,7 @@ class Host:
 
         async def question() -> Principal:
             assert source
-            answer = Principal(user.id, await source(user, wanted), user.tenant)
+            answer = Principal(user.id, await _awaitable(source(user, wanted), SOURCE_FORM), user.tenant)
             return Principal(user.id, filter(answer.has, wanted), user.tenant)
 
         if source is None:
@@ -74,7 +108,10 @@ class Host:
             if self._deps is None:
                 yield
             else:
-                async with self._deps(ctx) as ctx.deps:
+                manager = self._deps(ctx)
+                if not isinstance(manager, AbstractAsyncContextManager):
+                    raise DefinitionError(DEPS_FORM)
+                async with manager as ctx.deps:
                     yield
         finally:
             CURRENT.reset(reset)
@@ -101,5 +138,6 @@ class Host:
 
     async def _tuples(self, lookup: Lookup, ctx: ToolContext, name: str) -> tuple[RelationTuple, ...] | None:
         async with self.acting(ctx):
-            return tuple(terms.on(*triple) for triple, terms in map(split, await lookup(ctx, name)))
+            found = await _awaitable(lookup(ctx, name), LOOKUP_FORM)
+            return tuple(terms.on(*triple) for triple, terms in map(split, found))
         return None  # `deps` swallowed the lookup's exception

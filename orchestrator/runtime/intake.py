@@ -21,6 +21,7 @@ from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden, Not
 from counterfoil.orchestrator.log.codec import nests_deeper, storable
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.runtime.advice import Advice
 from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
 from counterfoil.orchestrator.runtime.telemetry import spans_for
 from counterfoil.orchestrator.runtime.updates import Listener
@@ -51,6 +52,7 @@ def outside_tools(action: str) -> None:
 class Intake(Generic[D]):
     def __init__(self, owner: Dispatcher[D], entry: str) -> None:
         self._owner, self._services, self._entry = owner, owner.services, entry
+        self._advice = Advice(self._services.catalogue)
         self._doors: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     async def admit(self, wish: Wish, listener: Listener | None = None) -> tuple[str, D | None]:
@@ -167,6 +169,8 @@ class Intake(Generic[D]):
                     joins = [join]
                 journal = Journal(log, request.model_copy(update={"after": after, "at": log.now()}))
                 journal.begin(await journal.tenant.refresh())
+                if request.user and not request.trial:
+                    self._advice.consider(request.user, journal.tenant.graph.at())
                 try:
                     await journal.commit(*(() if journal.state.ending else joins))
                 except db.Conflict:

@@ -14,7 +14,7 @@ from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.orchestrator.log.log import Clock, Log
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
-from counterfoil.orchestrator.runtime.host import Deps, Host, PermissionSource
+from counterfoil.orchestrator.runtime.host import Deps, Host, PermissionSource, check_host
 from counterfoil.orchestrator.runtime.ownership import Owner
 from counterfoil.orchestrator.runtime.relations import Tenants, check_requirements
 from counterfoil.orchestrator.runtime.services import Services
@@ -47,6 +47,7 @@ class Setup:
         """Check every declaration. This touches neither the store nor a model."""
         if type(self.max_depth) is not int or not 0 <= self.max_depth <= DEEPEST:
             raise DefinitionError(f"max_depth= takes a whole number from 0 to {DEEPEST}")
+        check_host(self.permission_source, self.deps)
         toolkit = await stack.enter_async_context(
             open_toolkit(self.agents, guards=self.guards, models=self.models)
         )

@@ -9,7 +9,7 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.requests import definitions, model_request
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.log.codec import storable
-from counterfoil.orchestrator.runtime.host import is_ours, report
+from counterfoil.orchestrator.runtime.host import is_ours, logger, report
 from counterfoil.orchestrator.runtime.services import Services, Signing
 from counterfoil.orchestrator.runtime.telemetry import Spans
 
@@ -40,6 +40,9 @@ class Thinking:
                 reply = await self._toolkit.model(agent.name).reply(request, emit)
             return storable(self._replied(agent, reply), self._redact)
         except ModelError as error:
+            if not error.retryable:  # such as a missing key: `run` raises nothing, and its output is None
+                cause = self._redact(str(error))
+                logger.warning("The model of %s failed in run %s: %s", agent.name, state.id, cause)
             after = error.retry_after if error.retry_after and math.isfinite(error.retry_after) else None
             failed = ev.ModelFailed(
                 grant=grant, error=str(error), retryable=error.retryable, retry_after=after

@@ -1,0 +1,160 @@
+"""A newcomer's mistake gets an error or a warning that names the fix."""
+
+import sys
+from contextlib import nullcontext
+
+import pytest
+
+from counterfoil.agents import DefinitionError, ModelError, Related, call, tool
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator import Orchestrator
+from counterfoil.relations import InvalidModel, InvalidTuple
+from counterfoil.relations.changes import compiled
+from tests.world import ANN, ANNS_ORDERS, MODEL, QUERY, reasons, scripted
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def clerk(office):
+    return scripted("clerk", [call(office.get, order_id=7), "done"], tools=[office.get])
+
+
+async def test_a_missing_relation_model_is_warned_of_once(clerk, caplog):
+    async with Orchestrator(clerk) as app:
+        for _ in range(2):
+            assert reasons(await app.run("hello", user=ANN)) == ["relation"]
+    [warning] = caplog.messages
+    assert "requires a relation" in warning and "relation_model=" in warning
+
+
+async def test_a_model_that_was_loaded_is_not_missing(clerk, caplog):
+    async with Orchestrator(clerk) as app:
+        await app.relations.set_model(MODEL)
+        await app.relations.write(ANNS_ORDERS)
+        assert reasons(await app.run("hello", user=ANN)) == []
+    assert caplog.messages == []
+
+
+async def test_a_stored_model_that_needs_a_missing_extra_stops_the_run(db, clerk, office, monkeypatch):
+    async with Orchestrator(clerk, store=db) as app:
+        await app.relations.set_model(
+            f"{MODEL}    define payer: [user with small]\ncondition small(amount: int) {{\n  amount < 5\n}}\n"
+        )
+    compiled.cache_clear()
+    monkeypatch.setitem(sys.modules, "cel_expr_python", None)
+    async with Orchestrator(clerk, store=db) as app:
+        with pytest.raises(InvalidModel, match=r'pip install "\.\[conditions\]"'):
+            await app.run("hello", user=ANN)
+    assert office.ran == []
+
+
+@pytest.mark.parametrize(("id", "cause"), [("ann", "write type:id"), ("usr:ann", "no type 'usr'")])
+async def test_a_user_that_no_tuple_could_name_is_warned_of(serve, clerk, caplog, id, cause):
+    async with serve(clerk) as app:
+        assert reasons(await app.run("hello", user=Principal(id, {QUERY}))) == ["relation"]
+    [warning] = caplog.messages
+    assert cause in warning and 'Principal("user:ann")' in warning
+
+
+async def test_without_relations_any_id_will_do(caplog):
+    async with Orchestrator(scripted("clerk", ["done"])) as app:
+        await app.run("hello", user=Principal("ann"))
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        QUERY.replace("order", "orders"),
+        QUERY.replace(":", "."),
+        QUERY.title(),
+        f"{QUERY} ",
+        "water-meter:*",
+        "*",
+    ],
+)
+async def test_a_permission_that_nearly_matches_is_warned_of_and_gives_nothing(serve, clerk, caplog, held):
+    async with serve(clerk) as app:
+        assert reasons(await app.run("hello", user=Principal("user:ann", {held}))) == ["permission"]
+    [warning] = caplog.messages
+    assert f"holds {held!r}, which doesn't give {QUERY!r}" in warning
+
+
+@pytest.mark.parametrize(
+    "held", [{"water-meter:order:export", "staff:*"}, {"*:*:*"}, {QUERY.title(), QUERY}, set()]
+)
+async def test_other_permissions_are_no_mistake(serve, clerk, caplog, held):
+    async with serve(clerk) as app:
+        await app.run("hello", user=Principal("user:ann", held))
+    assert caplog.messages == []
+
+
+async def yields(ctx):
+    yield
+
+
+async def returns(ctx):
+    return set()
+
+
+@pytest.mark.parametrize(
+    ("option", "given"),
+    [
+        ("deps", {"db": 1}),
+        ("deps", lambda: nullcontext()),
+        ("deps", yields),
+        ("deps", returns),
+        ("permission_source", {"user:ann": {QUERY}}),
+        ("permission_source", returns),
+    ],
+)
+async def test_a_host_function_of_the_wrong_shape_is_refused_at_start_up(clerk, option, given):
+    with pytest.raises(DefinitionError, match=f"{option}= takes"):
+        await Orchestrator(clerk, **{option: given}).__aenter__()
+
+
+async def test_a_sync_permission_source_says_no_and_is_told_to_be_async(serve, clerk, caplog):
+    async with serve(clerk, permission_source=lambda user, wanted: wanted) as app:
+        assert reasons(await app.run("hello", user=Principal("user:ann"))) == ["permission"]
+    assert "async def source(user, wanted)" in caplog.text
+
+
+async def test_a_sync_lookup_says_no_and_is_told_to_be_async(serve, caplog):
+    subject, relation, object = ANNS_ORDERS[0]
+
+    @tool(requires=Related(relation, object, lookup=lambda ctx, name: [(subject, relation, name)]))
+    def peek() -> str:
+        return "seen"
+
+    async with serve(scripted("clerk", [call(peek), "done"], tools=[peek])) as app:
+        assert reasons(await app.run("hello", user=ANN)) == ["host_unavailable"]
+    assert "lookup= takes an async function" in caplog.text
+
+
+async def test_deps_that_return_a_plain_value_are_told_how_to_wrap_it(serve, clerk, office):
+    async with serve(clerk, deps=lambda ctx: {"db": 1}) as app:
+        [failed] = (await app.run("hello", user=ANN)).calls
+    assert (failed.code, office.ran) == (500, [])
+    assert "nullcontext(value)" in failed.detail
+
+
+async def test_a_model_that_cannot_answer_is_warned_of(serve, caplog):
+    def keyless(request):
+        raise ModelError("Set the API key.")
+
+    async with serve(scripted("clerk", [keyless])) as app:
+        run = await app.run("hello", user=ANN)
+    assert caplog.messages == [f"The model of clerk failed in run {run.id}: Set the API key."]
+
+
+async def test_agents_in_a_list_are_told_to_be_unpacked(clerk):
+    with pytest.raises(DefinitionError, match=r"Orchestrator\(\*agents\)"):
+        await Orchestrator([clerk]).__aenter__()
+
+
+async def test_a_tuple_written_backwards_is_told_the_order(serve, clerk):
+    subject, relation, object = ANNS_ORDERS[0]
+    async with serve(clerk) as app:
+        with pytest.raises(InvalidTuple, match=r"the order is \(subject, relation, object\)"):
+            await app.relations.write([(object, relation, subject)])
