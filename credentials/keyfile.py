@@ -43,15 +43,14 @@ class KeyFile:
     def replace(self, content: bytes) -> None:
         with self._explained("write"), self._draft(content) as (draft, target):
             before = target.stat()
-            if (
-                before.st_uid != draft.stat().st_uid
-            ):  # an administrator's rotation mustn't lock the service out
+            # An administrator's rotation mustn't lock the service out.
+            if before.st_uid != draft.stat().st_uid:
                 os.chown(draft, before.st_uid, before.st_gid)
             draft.replace(target)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        import fcntl
+        import fcntl  # here, so that a service on any system can verify tokens
 
         with self._explained("change"):
             while True:

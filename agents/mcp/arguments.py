@@ -91,10 +91,8 @@ class Arguments:
         key = id(schema), id(value)
         if key not in self._verdicts:
             errors = list(follow(validator, reference, value, schema))
-            self._verdicts[key] = (
-                value,
-                errors[0].message if errors else None,
-            )  # held, so its id is not reused
+            # The value is held, so that its id is not reused.
+            self._verdicts[key] = value, errors[0].message if errors else None
             yield from errors
         elif (problem := self._verdicts[key][1]) is not None:
             yield ValidationError(problem)

@@ -6,7 +6,7 @@ from typing import Any
 from counterfoil.agents.messages import Message, ModelRequest, ToolDefinition
 from counterfoil.agents.specs import DELEGATE, ToolSpec
 from counterfoil.credentials import Constraint
-from counterfoil.credentials.constraints import narrow_schema
+from counterfoil.credentials.schemas import narrow_schema
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.state import AgentState, State
 

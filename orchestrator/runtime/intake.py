@@ -17,7 +17,7 @@ from counterfoil.agents.context import CURRENT
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.gate import TRIAL_PERMISSION, unpermitted
-from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden, NotFound
+from counterfoil.orchestrator.errors import BadRequest, Conflict, CounterfoilError, Forbidden, NotFound
 from counterfoil.orchestrator.log.codec import nests_deeper, storable
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS
@@ -150,11 +150,21 @@ class Intake(Generic[D]):
                 lookups = services.toolkit.lookups(spec.name, "agent")
                 answers["lookups"] = await services.host.look_up(spec.requires, lookups, {}, context)
             if spec.instructions is None:
-                async with asyncio.timeout(services.catalogue.limits.host_seconds):
-                    answers["instructions"] = await services.toolkit.agents[spec.name].instruct(
-                        user, context().context
-                    )
+                answers["instructions"] = await self._instructions(spec.name, user, context().context)
         return storable(request.model_copy(update=answers), signing.keys.redact)
+
+    async def _instructions(self, agent: str, user: Principal | None, context: Any) -> str:
+        """Nothing is recorded yet, so the caller hears of a failure."""
+        seconds = self._services.catalogue.limits.host_seconds
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                return await self._services.toolkit.agents[agent].instruct(user, context)
+        except TimeoutError as error:
+            if not limit.expired():
+                raise
+            raise CounterfoilError(
+                f"The instructions of {agent} gave no answer in {seconds:g} seconds (Limits.host_seconds)."
+            ) from error
 
     async def _record(
         self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool

@@ -9,7 +9,8 @@ from jsonschema import Draft202012Validator
 from pydantic import Field, TypeAdapter, ValidationError, create_model
 
 from counterfoil.credentials import Constraint, OneOf, Range, ScopeError, Under, meet
-from counterfoil.credentials.constraints import admits, fit, narrow_schema
+from counterfoil.credentials.constraints import admits, fit
+from counterfoil.credentials.schemas import narrow_schema
 
 ADAPTER = TypeAdapter(Constraint)
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)

@@ -8,7 +8,7 @@ import pytest
 
 from counterfoil.agents import Approval, DefinitionError, Related, ToolContext, call, delegate, tool
 from counterfoil.credentials import OneOf, Principal, Scope
-from counterfoil.orchestrator import BadRequest, Forbidden, Limits
+from counterfoil.orchestrator import BadRequest, CounterfoilError, Forbidden, Limits
 from tests.world import ANN, APPROVE, BOSS, MODEL, QUERY, SETTLE, reasons, results, scripted, shown
 
 pytestmark = pytest.mark.anyio
@@ -77,6 +77,13 @@ async def test_an_agent_can_need_a_permission_or_a_relation_to_be_talked_to(serv
         assert [run.reason for run in await app.runs()] == [None, "forbidden", "forbidden"], (
             "refusals are logged"
         )
+
+
+async def test_first_instructions_that_hang_name_the_limit_and_start_no_run(serve):
+    async with serve(scripted("clerk", ["done"], instructions=hang), limits=HASTY) as app:
+        with pytest.raises(CounterfoilError, match=r"instructions of clerk .*Limits\.host_seconds"):
+            await app.run("hello", user=ANN)
+        assert await app.runs() == []
 
 
 async def test_instructions_depend_on_the_user_and_the_context_reaches_no_model(serve):
