@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from counterfoil.agents.calls import to_text
 from counterfoil.agents.messages import Emit, ModelError, ModelReply, ModelRequest, ToolCall
+from counterfoil.agents.tools import Tool
 
 __all__ = ["ScriptedModel"]
 
@@ -25,6 +26,9 @@ class ScriptedModel:
         if isinstance(turns, str | BaseModel):
             raise TypeError("ScriptedModel takes a list of turns. Put a single turn in brackets.")
         self._turns = turns if callable(turns) else tuple(turns)
+        for turn in [self._turns] if callable(self._turns) else self._turns:
+            if isinstance(turn, Tool):  # as a function of the request, it would be run with no check
+                raise TypeError(f"A turn asks for a tool with call({turn.name!r}, ...), and is not the tool.")
         self._record = record
         self._used: set[int] = set()
         self.requests: list[ModelRequest] = []

@@ -36,6 +36,8 @@ async def open_toolkit(
         offered: dict[str, list[Tool]] = {name: [] for name in found}
         for name, agent in found.items():
             for item in agent.tools:
+                if isinstance(item, Agent):
+                    raise DefinitionError(f"Agent {name!r}: {item.name!r} is an agent. Move it to delegates=")
                 if id(item) not in opened and isinstance(item, ToolSource):
                     opened[id(item)] = await stack.enter_async_context(item.connect())
                 elif id(item) not in opened:

@@ -24,7 +24,7 @@ from counterfoil.orchestrator.core.state import Status
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, SessionBusy
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.orchestrator.log.codec import Events
-from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.log.journal import Journal, checked_id
 from counterfoil.orchestrator.log.log import Clock
 from counterfoil.orchestrator.run import Call, Run, describe
 from counterfoil.orchestrator.runtime import commands, recovery
@@ -208,12 +208,12 @@ class Orchestrator:
     async def wait(self, run_id: str) -> Run:
         """Wait until a run has ended or waits for an approval. Cancelling this leaves the run going."""
         outside_tools("wait for a run")
-        return self._describe(await self._owner.settle(run_id, caller=False))
+        return self._describe(await self._owner.settle(checked_id(run_id), caller=False))
 
     async def resume(self, run_id: str) -> Run:
         """Carry on a run after an approval or a crash. One that another process drives is left to it."""
         outside_tools("resume a run")
-        return self._describe(await self._owner.settle(run_id, follow=False))
+        return self._describe(await self._owner.settle(checked_id(run_id), follow=False))
 
     async def recover(self) -> list[Run]:
         """Carry on every run that can move and has no live driver."""
@@ -222,7 +222,7 @@ class Orchestrator:
 
     async def approvals(self, *, by: Principal) -> list[Call]:
         """The waiting calls that this user may answer, oldest first."""
-        return await recovery.inbox(self._owner.services, by)
+        return await recovery.inbox(self._owner.services, commands.checked_user(by))
 
     async def approve(self, run_id: str, pending_id: str, *, by: Principal, reason: str = "") -> Run:
         """Record the answer. `resume` then carries on the run, if it had stopped to wait."""
@@ -234,7 +234,7 @@ class Orchestrator:
 
     async def _reply(self, run_id: str, call: str, by: Principal, reason: str, *, approved: bool) -> Run:
         outside_tools("answer an approval request")
-        log, services = self._owner.log, self._owner.services
+        log, services, by = self._owner.log, self._owner.services, commands.checked_user(by)
         return await self._told(
             await commands.answer(log, services, run_id, call, by, approved=approved, reason=reason)
         )
@@ -244,12 +244,12 @@ class Orchestrator:
     ) -> Run:
         """Stop a grant's whole subtree; by default the root's. `by` is recorded, not checked."""
         return await self._told(
-            await commands.revoke(self._owner.log, run_id, grant_id, by.id if by else None, reason)
+            await commands.revoke(self._owner.log, run_id, grant_id, commands.id_of(by), reason)
         )
 
     async def cancel(self, run_id: str, *, by: Principal | None = None, reason: str = "") -> Run:
         """End a run, unless it has ended. `by` is recorded, not checked."""
-        return await self._told(await commands.cancel(self._owner.log, run_id, by.id if by else None, reason))
+        return await self._told(await commands.cancel(self._owner.log, run_id, commands.id_of(by), reason))
 
     async def _told(self, journal: Journal) -> Run:
         await self._owner.notify(journal)

@@ -11,6 +11,7 @@ from counterfoil.orchestrator.audit.proofs import Proof, Witness
 from counterfoil.orchestrator.audit.recording import Walk
 from counterfoil.orchestrator.audit.timeline import arguments_of, subject
 from counterfoil.orchestrator.core.calls import judge, why_hidden
+from counterfoil.orchestrator.core.delegation import why_idle
 from counterfoil.orchestrator.core.facts import Facts, Refusal
 from counterfoil.orchestrator.core.gate import agent_gate, approver_gate
 from counterfoil.orchestrator.core.requests import definitions, model_request
@@ -96,8 +97,11 @@ def hidden_from(state: State, agent: AgentState, facts: Facts) -> list[Hidden]:
         hidden.append(Hidden("tool", name, refusal.reason, refusal.detail))
     for name in catalogue.agents[agent.name].delegates:
         if name not in offer.delegates:
-            closed = agent_gate(state, catalogue.agents[name], facts)
-            refusal = closed or why_hidden(state, agent, DELEGATE, facts) or _IDLE
+            refusal = (
+                agent_gate(state, catalogue.agents[name], facts)
+                or why_hidden(state, agent, DELEGATE, facts)
+                or Refusal("no_tools", why_idle(state, agent, name, facts))
+            )
             hidden.append(Hidden("agent", name, refusal.reason, refusal.detail))
     return hidden
 
@@ -112,7 +116,6 @@ def _saw(walk: Walk, agent: AgentState) -> Saw:
     )
 
 
-_IDLE = Refusal("no_tools", "none of its tools can be passed to it")
 _UNEXPLAINED = Refusal("unexplained", "the rules would show it: see `counterfoil replay`")
 _VERDICTS = {
     ev.CallAllowed.type: "allowed",

@@ -30,6 +30,7 @@ from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, LogError, NotFound
 from counterfoil.orchestrator.log.codec import decode
 from counterfoil.orchestrator.log.history import History
+from counterfoil.orchestrator.log.journal import checked_id
 from counterfoil.orchestrator.log.log import Log, catalogue_digest
 from counterfoil.orchestrator.log.records import CATALOGUES, RUNS
 from counterfoil.orchestrator.log.streams import check_chain, check_seal, decode_all
@@ -68,7 +69,7 @@ class _File(Frozen):
 
 async def export(log: Log, run_id: str, path: Path, changes: Sequence[Changes] = ()) -> None:
     """The file also holds what the checks would read under each of `changes`."""
-    page, keys = await log.store.read(RUNS + run_id), await log.streams.keys()
+    page, keys = await log.store.read(RUNS + checked_id(run_id)), await log.streams.keys()
     check_seal(keys, log.store.id, RUNS + run_id, page, check_chain(RUNS + run_id, page.records, db.EMPTY))
     # Read after the page, so that the graph and the catalogues cover it even if the run is going on.
     recording = await Recording.load(log, run_id, messages=True, trusted=True)
@@ -127,8 +128,9 @@ def _read_through(recording: Recording, *, explained: bool) -> None:
 
 def is_file(source: str | os.PathLike[str]) -> bool:
     """Whether this names an exported file, present or not, rather than a run."""
-    if not isinstance(source, str):
+    if isinstance(source, os.PathLike):
         return True
+    checked_id(source)
     return source.endswith(".json") or "/" in source or os.path.isfile(source)  # noqa: PTH113 (it never raises)
 
 

@@ -5,6 +5,7 @@ work, and is imported when one of them runs. `options`, `sources` and `output` a
 """
 
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
@@ -18,6 +19,24 @@ app = typer.Typer(
 # By name, since `from commands import keys` would hide this package's own `keys`.
 for noun in "demo", "runs", "show", "replay", "control", "log", "tools", "keys", "relations", "worker":
     app.add_typer(import_module(f"{__name__}.commands.{noun}").commands)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("counterfoil"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 from counterfoil.agents.specs import DELEGATE, ToolSpec
 from counterfoil.credentials.constraints import admits
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.delegation import child_grant
+from counterfoil.orchestrator.core.delegation import child_grant, not_offered
 from counterfoil.orchestrator.core.facts import Decisions, Facts, Refusal
 from counterfoil.orchestrator.core.gate import approver_gate, gate
 from counterfoil.orchestrator.core.related import named
@@ -18,6 +18,8 @@ def screen(state: State, call: CallState, facts: Facts) -> ev.CallDenied | None:
     offer = call.agent.offer
     if not offer or not (offer.delegates if call.tool == DELEGATE else call.tool in offer.tools):
         refusal = why_hidden(state, call.agent, call.tool, facts)
+        if not refusal and call.tool == DELEGATE:
+            refusal = not_offered(state, call.agent, facts.catalogue.agents[call.agent.name].delegates, facts)
         return unsupported(call, "tool", refusal or Refusal("not_offered", f"{call.tool} was not on offer"))
     if len(call.raw.encode()) > (most := facts.catalogue.limits.max_argument_bytes):
         rule = f"arguments may take at most {most} bytes"

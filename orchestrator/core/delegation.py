@@ -1,6 +1,6 @@
 """Grants: the root's, a child's, and which children are on offer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from counterfoil.agents.specs import AgentSpec
@@ -10,6 +10,9 @@ from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.facts import Facts, Refusal
 from counterfoil.orchestrator.core.gate import agent_gate, gate
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState, State
+
+EXPLAINED = 3
+"""How many sub-agents, and tools of each, a denial gives the cause for."""
 
 
 def root_grant(state: State, catalogue: Catalogue) -> Grant:
@@ -30,7 +33,7 @@ def child_grant(state: State, call: CallState, facts: Facts, lookups: ev.Lookups
     if refusal := agent_gate(state, catalogue.agents[name], facts, lookups):
         return refusal
     if not parent.offer or name not in parent.offer.delegates:
-        return Refusal("not_offered", f"{name} was not on offer")
+        return not_offered(state, parent, [name], facts)
     if len(state.agents) >= catalogue.limits.max_agents:
         rule = f"a run may have at most {catalogue.limits.max_agents} agents"
         return Refusal("limit", f"{rule} (Limits.max_agents)", rule)
@@ -66,6 +69,27 @@ def on_offer(state: State, parent: AgentState, facts: Facts) -> dict[str, tuple[
         if tools or any(not catalogue.reach[held.agent].tools for held in below):
             offer[name] = tools
     return offer
+
+
+def not_offered(state: State, parent: AgentState, names: Sequence[str], facts: Facts) -> Refusal:
+    causes = []
+    for name in names[:EXPLAINED]:
+        closed = agent_gate(state, facts.catalogue.agents[name], facts)
+        cause = closed.detail if closed else why_idle(state, parent, name, facts)
+        causes.append(f"{name} was not on offer: {cause}")
+    return Refusal("not_offered", "; ".join(causes))
+
+
+def why_idle(state: State, parent: AgentState, name: str, facts: Facts) -> str:
+    """For the operator: what keeps a sub-agent from its first few tools."""
+    catalogue, causes = facts.catalogue, []
+    if parent.grant.depth:
+        grant = _widest_child(state, parent, catalogue.agents[name], catalogue)
+        child = AgentState(grant, parent, None, None)
+        for tool in sorted(catalogue.reach[name].tools)[:EXPLAINED]:
+            if refusal := gate(state, child, catalogue.tools[tool], facts):
+                causes.append(f"{tool}: {refusal.detail}")
+    return "none of its tools can be passed to it" + (f" ({'; '.join(causes)})" if causes else "")
 
 
 def _subtree(state: State, top: Grant, facts: Facts) -> Iterator[Grant]:

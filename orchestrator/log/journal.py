@@ -10,12 +10,18 @@ from counterfoil.orchestrator.core.decide import decide
 from counterfoil.orchestrator.core.evolve import begin, evolve
 from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.state import State
-from counterfoil.orchestrator.errors import Gone, NotFound
+from counterfoil.orchestrator.errors import BadRequest, Gone, NotFound
 from counterfoil.orchestrator.log.codec import Events, encode
 from counterfoil.orchestrator.log.labels import labels
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS, StreamErased
 from counterfoil.orchestrator.log.streams import BrokenLog
+
+
+def checked_id(run_id: str) -> str:
+    if not isinstance(run_id, str):
+        raise BadRequest(f"Give a run's id as text, such as run.id, and not a {type(run_id).__name__}.")
+    return run_id
 
 
 def opening(run_id: str, events: Sequence[ev.Event]) -> ev.RunRequested:
@@ -53,7 +59,7 @@ class Journal:
     @classmethod
     async def load(cls, log: Log, run_id: str, *, trusted: bool = True) -> Self:
         """`trusted` checks the seal, as is needed before anything is done on the run's word."""
-        events, head = await log.streams.read(RUNS + run_id, trusted=trusted)
+        events, head = await log.streams.read(RUNS + checked_id(run_id), trusted=trusted)
         journal = cls(log, opening(run_id, events), trusted=trusted)
         await journal._absorb(events, head)
         return journal

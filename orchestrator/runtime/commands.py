@@ -39,6 +39,16 @@ def checked_reason(reason: str) -> str:
     return reason
 
 
+def checked_user(by: Principal) -> Principal:
+    if not isinstance(by, Principal):
+        raise BadRequest('by= takes a Principal, such as Principal("user:ann", permissions={...}).')
+    return by
+
+
+def id_of(by: Principal | None) -> str | None:
+    return None if by is None else checked_user(by).id
+
+
 async def cancel(
     log: Log, run_id: str, by: str | None, reason: str, only_if: Callable[[State], bool] = lambda _: True
 ) -> Journal:

@@ -47,6 +47,10 @@ class Setup:
         """Check every declaration. This touches neither the store nor a model."""
         if type(self.max_depth) is not int or not 0 <= self.max_depth <= DEEPEST:
             raise DefinitionError(f"max_depth= takes a whole number from 0 to {DEEPEST}")
+        if not isinstance(self.limits, Limits):
+            raise DefinitionError("limits= takes a Limits(...), such as Limits(max_turns=50)")
+        if not callable(self.clock):
+            raise DefinitionError("clock= takes a function that returns a datetime or a Unix time")
         check_host(self.permission_source, self.deps)
         toolkit = await stack.enter_async_context(
             open_toolkit(self.agents, guards=self.guards, models=self.models)

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from typer.main import get_command
@@ -34,6 +35,11 @@ async def test_each_commands_summary_fits_its_line(group):
     lines = (await cli(*group, "--help")).out.partition("Commands:\n")[2].splitlines()
     assert len(lines) > 3
     assert [line for line in lines if not re.fullmatch(r"  [a-z]+ +[A-Z].*[^.]\.", line)] == []
+
+
+async def test_the_version_is_the_projects():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert (await cli("--version")).out == f"{project['version']}\n"
 
 
 def test_help_loads_only_typer_and_the_declarations():

@@ -2,12 +2,14 @@
 
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
-from counterfoil.agents import DefinitionError, ModelError, Related, call, tool
+from counterfoil.agents import DefinitionError, ModelError, Related, call, delegate, tool
+from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator import Orchestrator
+from counterfoil.orchestrator import BadRequest, Orchestrator
 from counterfoil.relations import InvalidModel, InvalidTuple
 from counterfoil.relations.changes import compiled
 from tests.world import ANN, ANNS_ORDERS, MODEL, QUERY, reasons, scripted
@@ -158,3 +160,52 @@ async def test_a_tuple_written_backwards_is_told_the_order(serve, clerk):
     async with serve(clerk) as app:
         with pytest.raises(InvalidTuple, match=r"the order is \(subject, relation, object\)"):
             await app.relations.write([(object, relation, subject)])
+
+
+async def test_an_agent_among_the_tools_is_sent_to_the_delegates(clerk):
+    with pytest.raises(DefinitionError, match="Move it to delegates="):
+        await Orchestrator(scripted("boss", [], tools=[clerk])).__aenter__()
+
+
+@pytest.mark.parametrize("script", [lambda tool: [tool, "done"], lambda tool: tool])
+def test_a_tool_as_a_scripted_turn_is_refused_and_not_run(office, script):
+    with pytest.raises(TypeError, match=rf"call\('{office.get.name}', \.\.\.\)"):
+        ScriptedModel(script(office.get))
+
+
+@pytest.mark.parametrize(("option", "given"), [("limits", {"max_turns": 3}), ("clock", 5)])
+async def test_an_option_of_the_wrong_type_is_refused_at_start_up(clerk, option, given):
+    with pytest.raises(DefinitionError, match=f"{option}= takes"):
+        await Orchestrator(clerk, **{option: given}).__aenter__()
+
+
+async def test_a_run_in_place_of_its_id_is_told_to_give_the_id(serve, clerk, tmp_path):
+    async with serve(clerk) as app:
+        run = await app.run("hello", user=ANN)
+        answers = [partial(verb, pending_id="g1-1-1", by=ANN) for verb in (app.approve, app.reject)]
+        readers = [app.get, app.replay, app.what_if, partial(app.export, path=tmp_path / "run.json")]
+        for verb in [app.wait, app.resume, app.cancel, app.revoke, *answers, *readers]:
+            with pytest.raises(BadRequest, match=r"run\.id"):
+                await verb(run)
+
+
+async def test_an_id_in_place_of_a_principal_is_told_to_wrap_it(serve, clerk):
+    async with serve(clerk) as app:
+        run = await app.run("hello", user=ANN)
+        answers = [partial(verb, run.id, "g1-1-1") for verb in (app.approve, app.reject)]
+        for verb in [app.approvals, partial(app.cancel, run.id), partial(app.revoke, run.id), *answers]:
+            with pytest.raises(BadRequest, match="by= takes a Principal"):
+                await verb(by="user:bob")
+
+
+@pytest.mark.parametrize("others", [[], [scripted("writer", [])]], ids=["alone", "beside one on offer"])
+async def test_the_operator_is_told_why_a_sub_agent_had_nothing_to_do(serve, clerk, office, others):
+    boss = scripted("boss", [delegate("clerk", "Check order 7."), "done"], delegates=[clerk, *others])
+    async with serve(boss) as app:
+        [denial] = (await app.run("hello", user=Principal("user:zoe", {QUERY}))).denials
+    assert (denial.reason, denial.detail) == (
+        "not_offered",
+        "clerk was not on offer: none of its tools can be passed to it "
+        f"({office.get.name}: user:zoe is not viewer of any order)",
+    )
+    assert office.get.name not in boss.model.requests[-1].model_dump_json()

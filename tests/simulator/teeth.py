@@ -136,6 +136,7 @@ def mutant(mutation):
 def applied(mutation):
     code = mutant(mutation)
     place = code.co_filename, code.co_qualname
+    gc.unfreeze()  # or what was imported before the tests began is not listed
     [function] = [
         found
         for found in gc.get_objects()
