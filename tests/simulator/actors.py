@@ -8,6 +8,7 @@ from functools import cache
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from pydantic import BaseModel
 
 from counterfoil.agents import Agent, Approval, Related, ToolCall, ToolContext, ToolError, current_user, tool
 from counterfoil.agents.messages import ModelError, ModelReply, Usage
@@ -29,6 +30,10 @@ BETA = Related("enabled", "feature:beta")
 FOR_EVER = 10**6
 
 
+class Answer(BaseModel):
+    done: bool
+
+
 def agents_of(process):
     return [
         Agent(
@@ -39,6 +44,8 @@ def agents_of(process):
             delegates=plan.delegates,
             permission=plan.permission,
             requires=BETA if plan.feature else None,
+            output=Answer if plan.typed else None,
+            max_history=plan.max_history,
             scope=None if plan.scope is None else Scope.model_validate(plan.scope),
         )
         for plan in process.code.agents.values()
@@ -71,11 +78,14 @@ class RandomModel:
             await sim.people.meddle(run, grant, calls[0][1])
         await self.process.alive()
         meanings = [(call.name, meaning) for call, meaning in calls]
-        replied = sim.note("reply", self.process, asked=asked.tick, calls=meanings, stop=stop)
+        well_formed = request.output_schema is not None and rng.random() < 0.5
+        replied = sim.note(
+            "reply", self.process, asked=asked.tick, calls=meanings, stop=stop, well_formed=well_formed
+        )
         if emit:
             emit("text", "Working.")
         return ModelReply(
-            text="Working.",
+            text='{"done": true}' if well_formed else "Working.",
             reasoning=str(replied.tick),
             calls=tuple(call for call, _ in calls),
             stop=stop,

@@ -84,8 +84,8 @@ class Books:
         require(fact.revision < len(graphs), "Recorded", f"revision {fact.revision} was never saved")
         graph, asked = graphs[fact.revision], vars(fact)
         kept = (
-            graph.tuples.issuperset(asked.get("write", ()))
-            and graph.tuples.isdisjoint(asked.get("delete", ()))
+            all(graph.tuples.get(item[:3]) == item[3:] for item in asked.get("write", ()))
+            and graph.tuples.keys().isdisjoint(asked.get("delete", ()))
             and asked.get("withdraw") not in graph.loans
             and ("lend" not in asked or fact.lend in graph.loans)
         )
@@ -126,7 +126,11 @@ class Books:
         )
         turn, calls, tools, may, must = offer
         who = request.conversation
-        prompts = [message.content for message in request.messages if message.role == "user"]
+        prompts = [
+            message.content
+            for message in request.messages
+            if message.role == "user" and not message.correction
+        ]
         checker = "Sessions" if set(prompts) <= set(agent.prompts) else "Isolated"
         require(prompts == agent.prompts, checker, f"{who} saw the prompts {prompts}")
         require(request.turn == turn, "Once", f"{who} is at turn {turn}, not {request.turn}")

@@ -191,9 +191,13 @@ class Decisions:
             due = Authority({tool: any_value(code.tools[tool]) for tool in usable}, code.max_depth)
             due = due.under(code.agents[name].scope, run.now).under(run.wish["scope"], run.now)
             roots = [other.agents["g1"] for other in run.earlier if other.agents]
-            agent = Agent(grant["id"], name, None, due, [*(r.prompts[-1] for r in roots), run.wish["prompt"]])
-            if roots:
-                agent.turn, agent.calls = roots[-1].turn, dict(roots[-1].calls)
+            kept, most = [*roots], code.agents[name].max_history
+            while most is not None and sum(root.messages for root in kept) > most:
+                kept.pop(0)
+            agent = Agent(grant["id"], name, None, due, [*(r.prompts[-1] for r in kept), run.wish["prompt"]])
+            agent.turn = roots[-1].turn if roots else 0
+            agent.calls = {id: call for root in kept for id, call in root.own_calls.items()}
+            self.seen["a session's history was cut"] += len(kept) < len(roots)
         logged = Authority.logged(grant, PLANS)
         wider, narrower = logged.beyond(due), due.beyond(logged)
         require(not wider, "Narrower", f"{agent.id} of {run.id} was granted too much: {wider}")
@@ -225,6 +229,7 @@ class Decisions:
         self._fresh(run, reply)
         agent.turn += 1
         agent.replies += 1
+        agent.malformed = run.code.agents[agent.name].typed and not reply.well_formed
         for payer in agent.lineage:
             payer.tokens_spent += 10
         shown = {definition.name: definition for definition in asked.request.tools}
@@ -236,12 +241,24 @@ class Decisions:
     def model_postponed(self, run, event):
         self.seen["a model was tried again"] += 1
 
+    def output_rejected(self, run, event):
+        agent = run.agents[event["grant"]]
+        agent.corrections += 1
+        fair = agent.malformed and agent.corrections <= run.code.limits["max_corrections"]
+        require(fair, "Allowed", f"an answer of {agent.id} of {run.id} was sent back")
+        self.seen["an answer was sent back"] += 1
+
     def agent_ended(self, run, event):
         agent, reason, cause = run.agents[event["grant"]], event.get("reason"), run.input
         own = cause.get("grant") == agent.id
         stop = cause["reply"].get("stop") if own and "reply" in cause else None
+        answered = own and "reply" in cause and not stop and not cause["reply"].get("calls")
+        require(reason or not agent.malformed, "Results", f"a malformed answer left {agent.id} of {run.id}")
         fair = {
-            None: own and "reply" in cause and not stop and not cause["reply"].get("calls"),
+            None: answered,
+            "invalid_output": answered
+            and agent.malformed
+            and agent.corrections == run.code.limits["max_corrections"],
             "revoked": any(above.revoked for above in agent.lineage),
             "cancelled": run.cancelled,
             "expired": agent.authority.deadline <= run.now,
@@ -371,7 +388,9 @@ class Decisions:
         call.since = self.append
         self.seen["an approved call was allowed"] += call.approved
         for order in orders_of(call.plan, call.arguments):
-            loans = run.graph.viewer(run.user, order, run.now)
+            loans = run.graph.viewer(run.user, order, run.now, call.arguments)
+            terms = run.graph.tuples.get((run.user, "reader", order))
+            self.seen["a call met a condition"] += bool(terms) and loans == 0
             self.seen["a call rested on a lookup"] += loans is None and not run.wish["trial"]
             self.seen["a call rested on a loan"] += loans == 1
             self.seen["a call rested on a loan that was passed on"] += loans == 2

@@ -15,6 +15,9 @@ class Agent:
     prompts: list
     turn: int = 0
     replies: int = 0
+    corrections: int = 0
+    malformed: bool = False
+    """Its last reply is no answer of the type that it has to give."""
     calls_spent: int = 0
     tokens_spent: int = 0
     amount_spent: float = 0
@@ -24,6 +27,14 @@ class Agent:
     """Those that its requests may mention."""
     offers: dict = field(default_factory=dict)
     """What its next request has to define, by the process that will send it."""
+
+    @property
+    def own_calls(self):
+        return {id: call for id, call in self.calls.items() if call.agent is self}
+
+    @property
+    def messages(self):
+        return 1 + self.replies + self.corrections + len(self.own_calls)
 
     @property
     def lineage(self):
@@ -95,7 +106,7 @@ class Run:
         return self.graphs[self.input.get("revision", 0)]
 
     def _has_feature(self):
-        return self.wish["trial"] or (self.user, "enabled", "feature:beta") in self.graph.tuples
+        return self.wish["trial"] or self.graph.holds((self.user, "enabled", "feature:beta"), self.now)
 
     def may_talk_to(self, name):
         plan = self.code.agents[name]
@@ -138,7 +149,7 @@ class Run:
         for order in orders_of(plan, arguments):
             if plan.lookup and order not in lookups:
                 return "no lookup"
-            if self.graph.viewer(self.user, order, self.now, lookups.get(order, ())) is None:
+            if self.graph.viewer(self.user, order, self.now, arguments, lookups.get(order, ())) is None:
                 return "relation"
         return None
 

@@ -114,29 +114,42 @@ class Authority:
 class Relations:
     """A tenant's tuples and loans at one revision."""
 
-    tuples: frozenset = frozenset()
+    tuples: dict = field(default_factory=dict)
+    """Each with its condition and parameters, or with nothing."""
     loans: dict = field(default_factory=dict)
 
     def after(self, change):
-        deleted, written = ({*map(tuple, change.get(part, ()))} for part in ("delete", "write"))
+        tuples = {
+            key: terms for key, terms in self.tuples.items() if list(key) not in change.get("delete", ())
+        }
+        tuples |= {tuple(item[:3]): tuple(item[3:]) for item in change.get("write", ())}
         loans = {key: loan for key, loan in self.loans.items() if list(key) not in change.get("withdraw", ())}
         for loan in change.get("lend", ()):
             key = loan["lender"], loan["borrower"], loan["relation"], loan["object"]
             loans[key] = datetime.fromisoformat(loan["expires"]).timestamp(), loan.get("depth", 0)
-        return Relations((self.tuples - deleted) | written, loans)
+        return Relations(tuples, loans)
 
-    def viewer(self, user, order, now, extra=(), below=()):
+    def holds(self, triple, now, arguments=None):
+        """Without `arguments`, whether it could hold for some."""
+        match self.tuples.get(triple):
+            case "until", {"ends": ends}:
+                return now < datetime.fromisoformat(ends).timestamp()
+            case "small", {"most": most}:
+                return arguments is None or arguments.get("amount", inf) <= most
+        return triple in self.tuples
+
+    def viewer(self, user, order, now, arguments=None, extra=(), below=()):
         """None if the user is no viewer, or else the number of loans that it takes."""
         if (user, "blocked", order) in self.tuples:
             return None
-        if (user, "reader", order) in self.tuples or [user, "reader", order] in extra:
+        if self.holds((user, "reader", order), now, arguments) or [user, "reader", order] in extra:
             return 0
-        if {(user, "member", "group:staff"), ("group:staff#member", "reader", order)} <= self.tuples:
+        if {(user, "member", "group:staff"), ("group:staff#member", "reader", order)} <= self.tuples.keys():
             return 0
         for (lender, borrower, _, lent), (expires, depth) in self.loans.items():
             if (borrower, lent) == (user, order) and now < expires and depth >= len(below):
                 if lender in below:
                     continue
-                if (hops := self.viewer(lender, order, now, extra, (*below, user))) is not None:
+                if (hops := self.viewer(lender, order, now, arguments, extra, (*below, user))) is not None:
                     return hops + 1
         return None

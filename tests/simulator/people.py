@@ -206,6 +206,8 @@ class People:
         if not write:
             write, delete = [sc.random_tuple(self.rng)], [sc.random_tuple(self.rng) for _ in range(3)]
         delete = [item for item in delete if item not in write]
+        if self.sim.has_conditions:
+            write = list(sc.with_conditions(self.rng, dict.fromkeys(write), self.sim.clock()))
         revision = await relations.write(write, delete)
         self.sim.note("related", process, tenant=tenant, revision=revision, write=write, delete=delete)
 

@@ -4,6 +4,7 @@ All of it is plain data, which the actors turn into a real application and the c
 """
 
 from dataclasses import dataclass, fields, replace
+from datetime import UTC, datetime
 
 READ, WRITE, FILES, REFUND, SENIOR = "o:read", "o:write", "o:files", "o:refund", "agent:senior"
 APPROVE, TRIAL, EVERYTHING = "o:approve", "counterfoil:trial", "*:*:*"
@@ -38,6 +39,19 @@ type order
     define viewer: reader but not blocked
     define auditor: [user]
 """
+CONDITIONAL_MODEL = (
+    RELATION_MODEL.replace("reader: [user,", "reader: [user, user with small,").replace(
+        "enabled: [user]", "enabled: [user, user with until]"
+    )
+    + """\
+condition small(amount: double, most: double) {
+  amount <= most
+}
+condition until(current_time: timestamp, ends: timestamp) {
+  current_time < ends
+}
+"""
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +96,8 @@ class AgentPlan:
     feature: bool
     personal: bool
     """Its instructions are a function of the user."""
+    typed: bool
+    max_history: int | None
     scope: dict | None = None
 
 
@@ -172,6 +188,8 @@ def random_code(rng):
             permission=SENIOR if rng.random() < 0.2 else None,
             feature=rng.random() < 0.1,
             personal=rng.random() < 0.3,
+            typed=rng.random() < 0.2,
+            max_history=rng.choice([0, 4, 12]) if rng.random() < 0.3 else None,
         )
         for name in names
     }
@@ -181,6 +199,7 @@ def random_code(rng):
         "max_agents": rng.choice([3, 16, 16]),
         "max_threads": rng.choice([1, 4]),
         "max_attempts": 3,
+        "max_corrections": 1,
         "max_model_attempts": 3,
         "tool_seconds": 0.4,
         "model_seconds": 0.5,
@@ -236,6 +255,18 @@ def random_tuple(rng):
             (BOSS, "auditor", order),
         ]
     )
+
+
+def with_conditions(rng, tuples, now):
+    """Some of the tuples hold only for small amounts, or only for a while."""
+    for item in tuples:
+        if item[0] in USERS and item[1] == "reader" and rng.random() < 0.3:
+            yield *item, "small", {"most": rng.choice([10, 100])}
+        elif item[1] == "enabled" and rng.random() < 0.5:
+            ends = datetime.fromtimestamp(round(now + rng.choice([0.2, 30, 5000]), 3), UTC)
+            yield *item, "until", {"ends": ends.isoformat()}
+        else:
+            yield item
 
 
 def first_tuples(rng):

@@ -36,7 +36,7 @@ class Process:
         self.app = Orchestrator(
             *actors.agents_of(self),
             store=SimulatedStore(self),
-            relation_model=sc.RELATION_MODEL,
+            relation_model=sc.CONDITIONAL_MODEL if sim.has_conditions else sc.RELATION_MODEL,
             permission_source=actors.permission_source(self) if sim.has_source else None,
             deps=actors.deps(self),
             max_depth=code.max_depth,
@@ -88,6 +88,7 @@ class Simulation:
         if rng.random() < 0.4:
             self.versions.append(sc.next_version(rng, self.versions[0]))
         self.rates, self.has_source = sc.random_rates(rng), rng.random() < 0.5
+        self.has_conditions = rng.random() < 0.3
         self.replies_per_run, self.replies = rng.randint(2, 7), Counter()
         self.disk, self.processes, self.people = Disk(), [], People(self)
         self.started, self.jumped, self.calm, self.over = 0, 0, True, False

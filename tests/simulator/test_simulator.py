@@ -26,6 +26,7 @@ crash before append; crash after append; crash in tool; crash in model; lost ack
 interrupted: unknown; a safe call was retried; a model was tried again; deadlines shifted; the clock jumped
 a run resumed on changed code; a run moved between live processes; a run was locked by another driver
 a prompt queued in its session; a session's history was sent; a caller went away; a request was repeated
+a call met a condition; an answer was sent back; a session's history was cut
 an append conflicted; a process shut down in good order; a verdict was forged
 """
 
