@@ -18,7 +18,7 @@ pytestmark = pytest.mark.anyio
 
 # Permissions mean nothing to root. What will be needed is imported while it can still be read.
 AS_A_PLAIN_USER = """
-        import concurrent.futures.thread
+        import concurrent.futures.thread, urllib.parse
         if os.geteuid() == 0:
             os.setuid(65534)
 """
