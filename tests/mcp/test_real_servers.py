@@ -52,13 +52,14 @@ async def test_the_git_server_works_on_one_repository_only(tmp_path):
         identity = ["-c", "user.name=ann", "-c", "user.email=ann@example.com", "-c", "commit.gpgsign=false"]
         return subprocess.check_output(["git", "-C", repo, *identity, *arguments], text=True)
 
+    server = installed("git", "bin/mcp-server-git")
     ours, theirs = str(tmp_path / "ours"), str(tmp_path / "theirs")
     for repo in (ours, theirs):
         git(tmp_path, "init", "--quiet", repo)
         git(repo, "commit", "--allow-empty", "--message", "Begin")
     tools = [take("git_log", read_only=True), take("git_create_branch")]
     scope = Scope(arguments={"repo_path": OneOf([ours])})
-    async with orchestrator(StdioServer([installed("git", "bin/mcp-server-git")], tools=tools)) as app:
+    async with orchestrator(StdioServer([server], tools=tools)) as app:
         _, log = await attempt(app, "git_log", ANN, scope, repo_path=ours, max_count="1")
         for repo in (ours, theirs):
             run, _ = await attempt(app, "git_create_branch", ANN, scope, repo_path=repo, branch_name="fix")
