@@ -171,15 +171,17 @@ def back_office(orders: Path, store: str, keys: Path | None = None, model: str |
             db.row_factory = sqlite3.Row
             yield db
 
-    models = dict.fromkeys(["supervisor", "clerk", "settler", "front_desk"], model) if model else None
+    models = dict.fromkeys(["supervisor", "clerk", "settler"], model) if model else None
     return Orchestrator(
         *agents(), store=store, keys=keys, relation_model=RELATION_MODEL, deps=open_orders, models=models
     )
 
 
-async def main(store: str, keys: Path | None = None, model: str | None = None) -> None:
+async def main(store: str, keys: Path | None = None, model: str | None = None) -> bool:
+    """True if the run completed and replays."""
     out = Console(markup=False, highlight=False, emoji=False)
-    out.print(f"The model is {model}." if model else "The model is scripted, so no API key is needed.")
+    scripted = "The model is scripted, so no API key is needed."
+    out.print(f"The model is {model}. The part about a loan stays scripted." if model else scripted)
     with tempfile.TemporaryDirectory() as folder:
         async with back_office(Path(folder, "orders.db"), store, keys, model) as app:
             await app.relations.tenant("demo").write(TUPLES)
@@ -193,7 +195,7 @@ async def main(store: str, keys: Path | None = None, model: str | None = None) -
     section("Request", f"{ANN.id}: {run.prompt}", f"supervisor: {plain(run.output or run.error)}")
     section("Delegation")
     out.print(tree(run))
-    section("Denials")
+    section("Denials" if run.denials else "No call was denied")
     for denial in run.denials:
         out.print(f"{denial.agent}: {signature(denial)}")
         out.print(Text.assemble("  ", (str(denial.reason), "red"), f": {plain(denial.detail)}"))
@@ -201,6 +203,7 @@ async def main(store: str, keys: Path | None = None, model: str | None = None) -
     verdict = "all identical" if replay.identical else f"{len(replay.divergences)} differ"
     section("Replay", f"{replay.decisions} decisions derived again from the log alone: {verdict}.")
     out.print(f"\nNext: counterfoil show {run.id[:8]}")
+    return run.status == "completed" and replay.identical
 
 
 async def lend(app: Orchestrator) -> list[str]:

@@ -1,11 +1,12 @@
 import subprocess
 import sys
 
+DEMO = [sys.executable, "-m", "counterfoil.orchestrator.cli", "demo"]
+
 
 def test_the_demo_shows_what_each_hop_gave_up_two_different_denials_a_loan_and_the_replay(tmp_path):
     for _ in range(2):  # a second run finds the first one's database
-        command = [sys.executable, "-m", "counterfoil.orchestrator.cli", "demo"]
-        printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+        printed = subprocess.run(DEMO, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
         for phrase in (
             "scripted",
             "order_id exactly 1012",
@@ -17,3 +18,11 @@ def test_the_demo_shows_what_each_hop_gave_up_two_different_denials_a_loan_and_t
         ):
             assert phrase in printed
         assert "555-01" not in printed
+
+
+def test_a_real_model_without_its_key_fails_the_demo_and_leaves_the_loan_true(tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    done = subprocess.run([*DEMO, "--model", "openai:any"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "set OPENAI_API_KEY" in done.stderr
+    assert "an hour, user:bob reads order 1007" in done.stdout

@@ -14,11 +14,11 @@ Model = Annotated[str | None, Option(metavar="PROVIDER:NAME", help="A real model
 
 @commands.command()
 @command
-async def demo(model: Model = None, db: Db = None, keys: KeyFile = None) -> None:
+async def demo(model: Model = None, db: Db = None, keys: KeyFile = None) -> bool:
     """Watch a misled agent being stopped.
 
     In a water utility's back office, a note in an order tries to mislead an agent.
     """
     from counterfoil.orchestrator.demo import main
 
-    await main(db or DEFAULT_DB, keys, model)
+    return await main(db or DEFAULT_DB, keys, model)
