@@ -17,7 +17,7 @@ from counterfoil.orchestrator.cli import app as cli
 MODULES = "agents agents.mcp agents.models agents.testing credentials orchestrator relations store"
 # What one package needs of another's exported class, and constructors that only the library calls.
 INTERNAL = re.compile(
-    r"""agents\.(Agent\.(instruct|load_output|output_schema|parse_output) | Related\.spec | Tool[.(:])
+    r"""agents\.(Agent\.(instruct\b|load_output|output_schema|parse_output) | Related\.spec | Tool[.(:])
     | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider
     | relations\.(Graph\.(apply|at|plan) | Decision[(:])
     | orchestrator\.(Event\.compact | (Call|Divergence|Flip|Relations|Replay|Run|Stream|Update|WhatIf)[(:])
