@@ -4,19 +4,24 @@ BIN := $(VENV)/bin
 PACKAGES := orchestrator agents credentials relations store
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
+PYTEST := $(BIN)/python -m pytest --dist worksteal -q
 
 unexport PYTHONDONTWRITEBYTECODE  # or every process that a test starts compiles the source again
 
-.PHONY: demo test test-oldest lint bench constraints
+.PHONY: demo test test-long test-oldest lint bench constraints
 
 demo: $(VENV)/installed
 	$(BIN)/counterfoil demo
 
+# Three workers keep two cores busy, since many tests wait for a server.
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(ARGS)
+	$(PYTEST) -n 3 -m "not long" $(ARGS)
+
+test-long: $(VENV)/installed-dev
+	$(PYTEST) -n 2 -m long $(ARGS)
 
 test-oldest:
-	$(MAKE) test VENV=$(VENV)-oldest CONSTRAINTS=build/oldest.txt
+	$(MAKE) test test-long VENV=$(VENV)-oldest CONSTRAINTS=build/oldest.txt
 
 build/oldest.txt: pyproject.toml
 	mkdir -p build

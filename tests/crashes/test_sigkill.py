@@ -9,6 +9,8 @@ from tests.crashes import jobs
 from tests.crashes.evidence import assert_every_effect_is_logged, assert_sound, events
 from tests.crashes.payroll import INVOICES, lines
 
+pytestmark = pytest.mark.long
+
 # A run has about 25 commits, and fewer when the two clerks share some.
 COMMITS = [1, 2, 3, 4, 5, 6, 7, 8, 11, 14, 17, 20]
 POINTS = [

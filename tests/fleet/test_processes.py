@@ -15,7 +15,7 @@ from tests.fleet.servers import COUNTERFOIL, worker_processes, working
 from tests.servers import PASSWORD
 from tests.world import ANN, ANNS_ORDERS, of_type, reasons
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.long]
 
 
 class Fleet:

@@ -24,6 +24,8 @@ from tests.incidents.support import (
     supervisor,
 )
 
+pytestmark = pytest.mark.long
+
 playwright = pytest.importorskip("playwright.sync_api", reason="needs Playwright")
 expect = playwright.expect
 

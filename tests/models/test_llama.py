@@ -11,7 +11,7 @@ from tests.models.programs import installed
 from tests.models.support import ANN, HELLO, events, get_order, orchestrator
 from tests.servers import free_port
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")

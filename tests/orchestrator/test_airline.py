@@ -10,7 +10,7 @@ from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import Orchestrator
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.long]
 
 MODEL = """\
 model

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
@@ -11,6 +12,8 @@ from counterfoil.relations.changes import Change
 from counterfoil.relations.excerpt import Excerpt, Recorder
 from tests.relations import naive
 from tests.relations.naive import NAMES, NODES, TYPES, USERS, Naive
+
+pytestmark = pytest.mark.long
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 NOW = START + timedelta(hours=2)

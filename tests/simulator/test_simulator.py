@@ -31,6 +31,7 @@ an append conflicted; a process shut down in good order; a verdict was forged
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_every_guarantee_holds_whatever_happens(batch):
     unmet = set(SITUATIONS.strip().replace("\n", "; ").split("; "))
@@ -64,6 +65,7 @@ def test_every_mutation_still_fits_the_source():
     assert all(mutant(mutation) for mutation in MUTATIONS)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("guarantee", GUARANTEES)
 def test_a_broken_guarantee_is_caught_and_its_seed_fails_the_same_way_again(guarantee):
     mutation = next(mutation for mutation in MUTATIONS if mutation.checker == guarantee)
