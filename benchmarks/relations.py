@@ -180,13 +180,14 @@ def compare_checks() -> list[bool]:
 
 def measure_opening() -> list[bool]:
     changes = stored(islice(Company(500_000).tuples(), 1_000_000))
-    seconds = []
-    for count in (100, 1000):
+    times: dict[int, list[float]] = {100: [], 1000: []}
+    for count in [*times] * 3:
         gc.collect()
         before = process_time()
         graph = opened(changes[: count + 1])
-        seconds.append(process_time() - before)
+        times[count].append(process_time() - before)
         del graph
+    seconds = [median(values) for values in times.values()]
     tracemalloc.start()
     graph = opened(changes)
     size = tracemalloc.get_traced_memory()[0] / 1_000_000
