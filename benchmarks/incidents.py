@@ -25,10 +25,10 @@ from counterfoil.agents import Agent, Related, call, tool
 from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import Orchestrator
-from counterfoil.orchestrator.audit.recording import Recording, Walk
 from counterfoil.orchestrator.cli import app as command_line
 from counterfoil.orchestrator.log.codec import encode
 from counterfoil.orchestrator.log.labels import labels
+from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.store import EMPTY, Append, Entry, Store
 
 MODEL = "model\n  schema 1.1\ntype user\ntype order\n  relations\n    define viewer: [user, user:*]\n"

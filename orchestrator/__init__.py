@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from counterfoil.orchestrator.app import Orchestrator
-    from counterfoil.orchestrator.audit.replay import Divergence, Replay
-    from counterfoil.orchestrator.audit.what_if import Flip, WhatIf
     from counterfoil.orchestrator.errors import (
         BadRequest,
         Conflict,
@@ -19,6 +17,8 @@ if TYPE_CHECKING:
     )
     from counterfoil.orchestrator.events import Event
     from counterfoil.orchestrator.limits import Limits
+    from counterfoil.orchestrator.operations.replay import Divergence, Replay
+    from counterfoil.orchestrator.operations.what_if import Flip, WhatIf
     from counterfoil.orchestrator.run import Call, Run
     from counterfoil.orchestrator.runtime.relations import Relations
     from counterfoil.orchestrator.runtime.stream import Stream
@@ -58,8 +58,8 @@ if not TYPE_CHECKING:
         "run",
         "runtime.relations",
         "runtime.stream",
-        "audit.replay",
-        "audit.what_if",
+        "operations.replay",
+        "operations.what_if",
         "app",
     )
 

@@ -13,19 +13,19 @@ from pydantic import BaseModel
 
 from counterfoil.agents import Agent, Model, Related
 from counterfoil.credentials import Keys, Principal, Scope
-from counterfoil.orchestrator.audit import search
-from counterfoil.orchestrator.audit.changes import Changes
-from counterfoil.orchestrator.audit.code import Code, replay_against
-from counterfoil.orchestrator.audit.export import export, is_file, read_export
-from counterfoil.orchestrator.audit.recording import Recording
-from counterfoil.orchestrator.audit.replay import Replay, replay
-from counterfoil.orchestrator.audit.what_if import Sweep, WhatIf, what_if
 from counterfoil.orchestrator.core.state import Status
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, SessionBusy
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.orchestrator.log.codec import Events
 from counterfoil.orchestrator.log.journal import Journal, checked_id
 from counterfoil.orchestrator.log.log import Clock
+from counterfoil.orchestrator.operations import search
+from counterfoil.orchestrator.operations.changes import Changes
+from counterfoil.orchestrator.operations.code import Code, replay_against
+from counterfoil.orchestrator.operations.export import export, is_file, read_export
+from counterfoil.orchestrator.operations.recording import Recording
+from counterfoil.orchestrator.operations.replay import Replay, replay
+from counterfoil.orchestrator.operations.what_if import Sweep, WhatIf, what_if
 from counterfoil.orchestrator.run import Call, Run, describe
 from counterfoil.orchestrator.runtime import commands, recovery
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator.audit.words import compact, count, signature
 from counterfoil.orchestrator.cli.options import Place
 from counterfoil.orchestrator.cli.output import print_json, say, when
 from counterfoil.orchestrator.cli.sources import application, checking_keys, find_run, log_of, open_log
@@ -15,6 +14,7 @@ from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.errors import BadRequest, Forbidden
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.operations.words import compact, count, signature
 from counterfoil.orchestrator.run import Run, describe
 from counterfoil.orchestrator.runtime import commands, recovery
 from counterfoil.orchestrator.runtime.services import Services

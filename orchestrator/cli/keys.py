@@ -5,7 +5,6 @@ from tempfile import TemporaryDirectory
 
 from counterfoil.credentials import Keys
 from counterfoil.credentials.keyfile import KeyFile
-from counterfoil.orchestrator.audit.verify import published, published_keys
 from counterfoil.orchestrator.cli.options import Place
 from counterfoil.orchestrator.cli.output import confirm, print_json, print_rows, say, when
 from counterfoil.orchestrator.cli.sources import open_log, public_keys
@@ -13,6 +12,7 @@ from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.errors import BadRequest, LogError
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import KEYS
+from counterfoil.orchestrator.operations.verify import published, published_keys
 
 
 async def list_(place: Place, *, json: bool) -> None:

@@ -4,17 +4,17 @@ from pathlib import Path
 
 from counterfoil import store as db
 from counterfoil.credentials import Keys
-from counterfoil.orchestrator.audit import erase as erasing
-from counterfoil.orchestrator.audit import verify as verifying
-from counterfoil.orchestrator.audit.checkpoint import PREFIX, Checkpoint, take
-from counterfoil.orchestrator.audit.export import DamagedExport, is_file, read_export
-from counterfoil.orchestrator.audit.words import count
 from counterfoil.orchestrator.cli.options import Place, instant, span
 from counterfoil.orchestrator.cli.output import confirm, print_json, print_rows, progress, say, when
 from counterfoil.orchestrator.cli.sources import checking_keys, find_run, open_log, public_keys
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.operations import erase as erasing
+from counterfoil.orchestrator.operations import verify as verifying
+from counterfoil.orchestrator.operations.checkpoint import PREFIX, Checkpoint, take
+from counterfoil.orchestrator.operations.export import DamagedExport, is_file, read_export
+from counterfoil.orchestrator.operations.words import count
 
 SHOWN = 20
 LEFT = """\

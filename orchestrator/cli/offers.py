@@ -8,7 +8,6 @@ from typing import Any
 
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.audit.explain import hidden_from
 from counterfoil.orchestrator.cli.options import Place
 from counterfoil.orchestrator.cli.output import print_json, say
 from counterfoil.orchestrator.cli.sources import application
@@ -19,6 +18,7 @@ from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.gate import unpermitted
 from counterfoil.orchestrator.core.state import ROOT, State
 from counterfoil.orchestrator.errors import CounterfoilError
+from counterfoil.orchestrator.operations.explain import hidden_from
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.orchestrator.runtime.setup import Setup
 from counterfoil.store import Store

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator.audit.words import compact, count
 from counterfoil.orchestrator.cli.options import Place, instant
 from counterfoil.orchestrator.cli.output import complain, print_json, print_lines, progress, safe, say
 from counterfoil.orchestrator.cli.sources import application, log_of, open_log
@@ -17,6 +16,7 @@ from counterfoil.orchestrator.errors import BadRequest, NotFound
 from counterfoil.orchestrator.log.codec import decode
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RELATIONS, RelationsChanged
+from counterfoil.orchestrator.operations.words import compact, count
 from counterfoil.orchestrator.runtime.relations import Tenants
 from counterfoil.relations import Graph, RelationError
 from counterfoil.relations.changes import Change, read_model

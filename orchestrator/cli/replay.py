@@ -9,14 +9,6 @@ from typing import Any, NamedTuple
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
-from counterfoil.orchestrator.audit import export as exporting
-from counterfoil.orchestrator.audit.changes import Changes
-from counterfoil.orchestrator.audit.code import Code, replay_against
-from counterfoil.orchestrator.audit.recording import Recording
-from counterfoil.orchestrator.audit.replay import Divergence, Replay, replay
-from counterfoil.orchestrator.audit.search import Query, run_ids
-from counterfoil.orchestrator.audit.what_if import Flip, Sweep, WhatIf, what_if
-from counterfoil.orchestrator.audit.words import count, signature
 from counterfoil.orchestrator.cli.options import Place
 from counterfoil.orchestrator.cli.output import (
     console,
@@ -32,6 +24,14 @@ from counterfoil.orchestrator.cli.sources import application, find_run, log_of, 
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.streams import BrokenLog
+from counterfoil.orchestrator.operations import export as exporting
+from counterfoil.orchestrator.operations.changes import Changes
+from counterfoil.orchestrator.operations.code import Code, replay_against
+from counterfoil.orchestrator.operations.recording import Recording
+from counterfoil.orchestrator.operations.replay import Divergence, Replay, replay
+from counterfoil.orchestrator.operations.search import Query, run_ids
+from counterfoil.orchestrator.operations.what_if import Flip, Sweep, WhatIf, what_if
+from counterfoil.orchestrator.operations.words import count, signature
 from counterfoil.relations.tuples import Triple
 
 _WORDS = {"allowed": "green", "denied": "red", "approval": "yellow", "unknown": "magenta"}

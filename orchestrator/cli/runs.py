@@ -6,9 +6,6 @@ from typing import Any
 
 from rich.text import Text
 
-from counterfoil.orchestrator.audit import search
-from counterfoil.orchestrator.audit.timeline import summary
-from counterfoil.orchestrator.audit.words import signature
 from counterfoil.orchestrator.cli.options import Place
 from counterfoil.orchestrator.cli.output import (
     STATUS_STYLES,
@@ -22,6 +19,9 @@ from counterfoil.orchestrator.cli.output import (
 )
 from counterfoil.orchestrator.cli.sources import find_run, open_log
 from counterfoil.orchestrator.errors import BadRequest
+from counterfoil.orchestrator.operations import search
+from counterfoil.orchestrator.operations.timeline import summary
+from counterfoil.orchestrator.operations.words import signature
 from counterfoil.orchestrator.run import Call
 
 COUNTABLE = ("tool", "user", "reason", "agent", "tenant")

@@ -12,11 +12,6 @@ from rich.tree import Tree
 
 from counterfoil.agents.messages import Message
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.audit.explain import Saw, Why, explain
-from counterfoil.orchestrator.audit.export import is_file, read_export, save
-from counterfoil.orchestrator.audit.recording import Recording, Walk
-from counterfoil.orchestrator.audit.timeline import Line, answer, hops, line, summary, timeline
-from counterfoil.orchestrator.audit.words import compact, count, signature
 from counterfoil.orchestrator.cli.options import Place
 from counterfoil.orchestrator.cli.output import (
     STATUS_STYLES,
@@ -32,6 +27,11 @@ from counterfoil.orchestrator.cli.sources import find_run, open_log
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.operations.explain import Saw, Why, explain
+from counterfoil.orchestrator.operations.export import is_file, read_export, save
+from counterfoil.orchestrator.operations.recording import Recording, Walk
+from counterfoil.orchestrator.operations.timeline import Line, answer, hops, line, summary, timeline
+from counterfoil.orchestrator.operations.words import compact, count, signature
 from counterfoil.orchestrator.viewer.page import MARK, page
 
 POLL_SECONDS = 0.2

@@ -15,12 +15,12 @@ from pydantic import ValidationError
 
 from counterfoil.agents import DefinitionError
 from counterfoil.credentials import CredentialsError, Keys, KeysError
-from counterfoil.orchestrator.audit.verify import published_keys
 from counterfoil.orchestrator.cli.options import DEFAULT_DB, Place
 from counterfoil.orchestrator.cli.output import say
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, LogError, NotFound
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.operations.verify import published_keys
 from counterfoil.relations import RelationError
 from counterfoil.store import EMPTY, Store, StoreError
 

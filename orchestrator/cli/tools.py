@@ -10,11 +10,11 @@ from rich.table import Table
 
 from counterfoil.agents.specs import RelatedSpec
 from counterfoil.credentials import Scope
-from counterfoil.orchestrator.audit.words import count
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.cli.options import Place
 from counterfoil.orchestrator.cli.output import console, print_json, safe, say
 from counterfoil.orchestrator.cli.sources import application
+from counterfoil.orchestrator.operations.words import count
 
 
 async def tools(place: Place, *, json: bool) -> None:

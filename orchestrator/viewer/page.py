@@ -10,12 +10,12 @@ from typing import Any
 
 from counterfoil.agents.messages import Message
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.audit.explain import Saw, Why, explain
-from counterfoil.orchestrator.audit.recording import Recording, Walk
-from counterfoil.orchestrator.audit.timeline import answer, hops, line, subject, summary
-from counterfoil.orchestrator.audit.words import compact
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.log.history import History
+from counterfoil.orchestrator.operations.explain import Saw, Why, explain
+from counterfoil.orchestrator.operations.recording import Recording, Walk
+from counterfoil.orchestrator.operations.timeline import answer, hops, line, subject, summary
+from counterfoil.orchestrator.operations.words import compact
 
 MARK = 'name="generator" content="Counterfoil"'
 _SCRIPTS = "dom.js", "lanes.js", "path.js", "detail.js", "page.js"

@@ -8,7 +8,7 @@ import pytest
 from counterfoil.agents import Related
 from counterfoil.credentials import Keys, OneOf, Scope
 from counterfoil.orchestrator import BadRequest, LogError, NotFound
-from counterfoil.orchestrator.audit.export import MAX_BYTES
+from counterfoil.orchestrator.operations.export import MAX_BYTES
 from tests.incidents.support import (
     BROAD,
     FIXED,

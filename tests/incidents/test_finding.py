@@ -7,7 +7,7 @@ import pytest
 from counterfoil.agents import call, tool
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import BadRequest, NotFound
-from counterfoil.orchestrator.audit import search
+from counterfoil.orchestrator.operations import search
 from tests.incidents.support import (
     ANN,
     MIA,

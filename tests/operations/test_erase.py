@@ -2,8 +2,8 @@ import pytest
 
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import Forbidden, Gone, Orchestrator
-from counterfoil.orchestrator.audit import erase as erasing
 from counterfoil.orchestrator.log.streams import Streams
+from counterfoil.orchestrator.operations import erase as erasing
 from counterfoil.store import Store
 from tests.operations.support import (
     READS,

@@ -6,8 +6,8 @@ import pytest
 
 from counterfoil.credentials import Keys, Principal
 from counterfoil.orchestrator import Forbidden
-from counterfoil.orchestrator.audit import checkpoint as checkpoints
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.operations import checkpoint as checkpoints
 from counterfoil.store import Store, label_digest
 from tests.operations.support import (
     READS,

@@ -54,8 +54,8 @@ async def replay(
 
     Exits 0 if nothing differs, and 1 if something does or can't be told.
     """
-    from counterfoil.orchestrator.audit.search import Query
     from counterfoil.orchestrator.cli import replay
+    from counterfoil.orchestrator.operations.search import Query
 
     place, supposed = Place(db, app=app), replay.Supposed(model, add, remove, without)
     query = Query(user, tenant, since=since, until=until)

@@ -42,8 +42,8 @@ async def runs(
     json: Json = False,
 ) -> None:
     """List runs, newest first."""
-    from counterfoil.orchestrator.audit.search import Query
     from counterfoil.orchestrator.cli import runs
+    from counterfoil.orchestrator.operations.search import Query
 
     query = Query(user, tenant, session, agent, tool, since, until, status=status, had=had)
     await runs.runs(Place(db), query, before, limit, json=json)
@@ -69,8 +69,8 @@ async def calls(
     json: Json = False,
 ) -> None:
     """List or count tool calls, allowed and denied."""
-    from counterfoil.orchestrator.audit.search import Query
     from counterfoil.orchestrator.cli import runs
+    from counterfoil.orchestrator.operations.search import Query
 
     query = Query(
         user, tenant, session, agent, tool, since, until, allowed=allowed, object=object, reason=reason_code

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from counterfoil import store as db
 from counterfoil.credentials import Keys, KeysError
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.audit.checkpoint import Checkpoint, losses, tombstone
 from counterfoil.orchestrator.core.evolve import begin
 from counterfoil.orchestrator.errors import LogError
 from counterfoil.orchestrator.log import records as rec
@@ -21,6 +20,7 @@ from counterfoil.orchestrator.log.codec import decode
 from counterfoil.orchestrator.log.journal import fold, opening
 from counterfoil.orchestrator.log.labels import labels
 from counterfoil.orchestrator.log.streams import BrokenLog, check_chain, check_seal, decode_all, sealed_text
+from counterfoil.orchestrator.operations.checkpoint import Checkpoint, losses, tombstone
 from counterfoil.store.changes import kind_of
 
 MAX_FINDINGS = 100

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from counterfoil.agents.toolkit import Toolkit
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.audit.recording import Recording, Walk
-from counterfoil.orchestrator.audit.replay import Divergence, Replay, Replayer, verdict
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.log.codec import decode, encode
+from counterfoil.orchestrator.operations.recording import Recording, Walk
+from counterfoil.orchestrator.operations.replay import Divergence, Replay, Replayer, verdict
 from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.evaluation import Question
 from counterfoil.relations.snapshot import Snapshot

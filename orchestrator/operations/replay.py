@@ -7,10 +7,10 @@ from difflib import unified_diff
 from typing import Any
 
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.audit.recording import Recording, Walk
 from counterfoil.orchestrator.core.decide import decide
 from counterfoil.orchestrator.errors import Gone, LogError
 from counterfoil.orchestrator.log.history import History
+from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.relations.excerpt import NotInExcerpt
 
 

@@ -6,13 +6,13 @@ from datetime import datetime
 from typing import Any
 
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator.audit.changes import Changes
-from counterfoil.orchestrator.audit.recording import Recording
-from counterfoil.orchestrator.audit.replay import require_known_rules
-from counterfoil.orchestrator.audit.retrial import Retrial, Verdict
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.errors import CounterfoilError, Gone, LogError, NotFound
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.operations.changes import Changes
+from counterfoil.orchestrator.operations.recording import Recording
+from counterfoil.orchestrator.operations.replay import require_known_rules
+from counterfoil.orchestrator.operations.retrial import Retrial, Verdict
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,13 +5,13 @@ from functools import lru_cache
 
 from counterfoil.credentials import Principal
 from counterfoil.credentials.principal import EVERYTHING
-from counterfoil.orchestrator.audit.code import Code
-from counterfoil.orchestrator.audit.recording import Recording
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.gate import TRIAL_PERMISSION
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.events import Lookups
+from counterfoil.orchestrator.operations.code import Code
+from counterfoil.orchestrator.operations.recording import Recording
 from counterfoil.relations import InvalidTuple
 from counterfoil.relations.changes import ModelLike, ModelSource, compiled, read_model
 from counterfoil.relations.snapshot import Snapshot

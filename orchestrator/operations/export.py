@@ -18,12 +18,6 @@ from pydantic import ValidationError
 from counterfoil import store as db
 from counterfoil.agents.messages import Frozen, Message
 from counterfoil.credentials import BadSignature, CredentialsError, Keys, UnknownKey
-from counterfoil.orchestrator.audit.changes import Changes
-from counterfoil.orchestrator.audit.explain import explain
-from counterfoil.orchestrator.audit.recording import Recording, Walk, catalogues_of
-from counterfoil.orchestrator.audit.replay import replay
-from counterfoil.orchestrator.audit.timeline import hops, line
-from counterfoil.orchestrator.audit.what_if import what_if
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.evolve import extend_history
 from counterfoil.orchestrator.core.related import moment
@@ -34,6 +28,12 @@ from counterfoil.orchestrator.log.journal import checked_id
 from counterfoil.orchestrator.log.log import Log, catalogue_digest
 from counterfoil.orchestrator.log.records import CATALOGUES, RUNS
 from counterfoil.orchestrator.log.streams import check_chain, check_seal, decode_all
+from counterfoil.orchestrator.operations.changes import Changes
+from counterfoil.orchestrator.operations.explain import explain
+from counterfoil.orchestrator.operations.recording import Recording, Walk, catalogues_of
+from counterfoil.orchestrator.operations.replay import replay
+from counterfoil.orchestrator.operations.timeline import hops, line
+from counterfoil.orchestrator.operations.what_if import what_if
 from counterfoil.relations import Graph
 from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.excerpt import Excerpt, Recorder

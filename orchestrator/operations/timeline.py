@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.audit.recording import Walk
-from counterfoil.orchestrator.audit.words import compact, count, signature
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState, State
+from counterfoil.orchestrator.operations.recording import Walk
+from counterfoil.orchestrator.operations.words import compact, count, signature
 from counterfoil.orchestrator.run import sent_arguments
 
 Tone = Literal["plain", "quiet", "routine", "model", "allowed", "denied", "waiting", "failed"]

@@ -6,14 +6,14 @@ from datetime import datetime
 from typing import NamedTuple
 
 from counterfoil import store as db
-from counterfoil.orchestrator.audit.checkpoint import tombstone
-from counterfoil.orchestrator.audit.search import Query, run_streams
-from counterfoil.orchestrator.audit.verify import admitted
 from counterfoil.orchestrator.errors import Gone, LogError, NotFound
 from counterfoil.orchestrator.log.codec import encode
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import ERASED, RUNS, SessionJoined, StreamErased, session_stream
+from counterfoil.orchestrator.operations.checkpoint import tombstone
+from counterfoil.orchestrator.operations.search import Query, run_streams
+from counterfoil.orchestrator.operations.verify import admitted
 
 PAGE = 500
 

@@ -7,9 +7,6 @@ from counterfoil.agents.messages import ModelRequest
 from counterfoil.agents.specs import DELEGATE, AgentSpec, ApprovalSpec, ToolSpec
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.audit.proofs import Proof, Witness
-from counterfoil.orchestrator.audit.recording import Walk
-from counterfoil.orchestrator.audit.timeline import arguments_of, subject
 from counterfoil.orchestrator.core.calls import judge, why_hidden
 from counterfoil.orchestrator.core.delegation import why_idle
 from counterfoil.orchestrator.core.facts import Facts, Refusal
@@ -18,6 +15,9 @@ from counterfoil.orchestrator.core.requests import definitions, model_request
 from counterfoil.orchestrator.core.state import AgentState, CallState, State
 from counterfoil.orchestrator.errors import LogError
 from counterfoil.orchestrator.log.history import History
+from counterfoil.orchestrator.operations.proofs import Proof, Witness
+from counterfoil.orchestrator.operations.recording import Walk
+from counterfoil.orchestrator.operations.timeline import arguments_of, subject
 
 
 class Hidden(NamedTuple):

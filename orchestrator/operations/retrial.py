@@ -13,9 +13,6 @@ from counterfoil.agents.errors import ToolError
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.credentials import ScopeError
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.audit.changes import Changes
-from counterfoil.orchestrator.audit.recording import Recording, Walk
-from counterfoil.orchestrator.audit.timeline import arguments_of
 from counterfoil.orchestrator.core.calls import authorize
 from counterfoil.orchestrator.core.delegation import root_grant
 from counterfoil.orchestrator.core.evolve import evolve
@@ -24,6 +21,9 @@ from counterfoil.orchestrator.core.gate import TRIAL_PERMISSION, agent_gate, app
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState
 from counterfoil.orchestrator.core.turns import on_replied, take_turn
 from counterfoil.orchestrator.log.sent import freeze_delegation, parse
+from counterfoil.orchestrator.operations.changes import Changes
+from counterfoil.orchestrator.operations.recording import Recording, Walk
+from counterfoil.orchestrator.operations.timeline import arguments_of
 from counterfoil.relations.excerpt import NotInExcerpt
 from counterfoil.relations.snapshot import Snapshot
 

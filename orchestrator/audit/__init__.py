@@ -1,1 +1,0 @@
-"""Reading the log: replay, search, what-if, verification, export and erasure."""

@@ -1,0 +1,1 @@
+"""What one can do with a log: find, explain, replay, verify, export, erase and answer."""
