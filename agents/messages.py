@@ -66,10 +66,22 @@ class ModelRequest(Frozen):
 class Usage(Frozen):
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    """The part of `input_tokens` that was read from the provider's cache."""
+    reasoning_tokens: int = 0
+    """The part of `output_tokens` that went on reasoning."""
 
     @property
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
+        )
 
 
 class ModelReply(Frozen):
@@ -80,15 +92,31 @@ class ModelReply(Frozen):
     stop: Literal["done", "length", "refusal"] = "done"
     """Calls in a reply that stopped at the length limit, or in a refusal, are never run."""
     provider_data: dict[str, Any] | None = None
+    model: str | None = None
+    """The name of the model that answered, as its provider gives it."""
 
 
 class ModelError(Exception):
-    """A model could not answer. If `retryable`, it is asked again, no sooner than `retry_after` seconds."""
+    """A model could not answer. If `retryable`, it is asked again, no sooner than `retry_after` seconds.
 
-    def __init__(self, message: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
+    `usage` is what the attempt spent, or an estimate of it. `too_long` says that the request doesn't fit
+    the model's context.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        retryable: bool = False,
+        retry_after: float | None = None,
+        usage: Usage | None = None,
+        too_long: bool = False,
+    ) -> None:
         super().__init__(message)
         self.retryable = retryable
         self.retry_after = retry_after
+        self.usage = usage
+        self.too_long = too_long
 
 
 Emit = Callable[[Literal["text", "reasoning"], str], None]
