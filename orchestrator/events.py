@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from counterfoil.agents.messages import Frozen, ModelReply
+from counterfoil.agents.messages import Frozen, ModelReply, Usage
 from counterfoil.credentials import Claims, Grant, Principal, Scope
 from counterfoil.relations import RelationTuple
 
@@ -34,6 +34,8 @@ class Input(Event):
     """Seconds since the epoch."""
     revision: int = 0
     """Of the tenant's relation graph."""
+    revision_hash: str = ""
+    """The start of the relation stream's hash at that revision. Written when it differs from the last one."""
 
 
 class Command(Input):
@@ -163,6 +165,10 @@ class ModelFailed(Input):
     error: str
     retryable: bool = False
     retry_after: float | None = None
+    usage: Usage | None = None
+    """What the attempt spent, perhaps by an estimate."""
+    too_long: bool = False
+    """The request doesn't fit the model's context."""
 
 
 class ModelPostponed(Decision):

@@ -15,6 +15,8 @@ class Limits(Frozen):
     """Size of a prompt, and of the host's context."""
     max_argument_bytes: PositiveInt = 1_000_000
     max_result_bytes: PositiveInt = 1_000_000
+    max_reply_bytes: PositiveInt = 4_000_000
+    """Size of one reply of a model: its text, reasoning, calls and provider's data together."""
     max_nesting: int = Field(32, ge=2, le=100)
     """Nesting of arguments, results and the host's context."""
     max_objects: PositiveInt = 1_000
