@@ -30,7 +30,7 @@ from counterfoil.orchestrator.run import Call, Run, describe
 from counterfoil.orchestrator.runtime import commands, recovery
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.host import Deps, PermissionSource
-from counterfoil.orchestrator.runtime.intake import Intake, Wish, outside_tools
+from counterfoil.orchestrator.runtime.intake import Intake, RunRequest, outside_tools
 from counterfoil.orchestrator.runtime.relations import AllRelations
 from counterfoil.orchestrator.runtime.setup import Setup
 from counterfoil.orchestrator.runtime.stream import Stream, stream
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 class Orchestrator:
     """Runs agents for any number of users at once. Open it with `async with`.
 
-    The first agent is the default entry. `store` is a path, a database URL or ":memory:". The signing
+    The first agent is the default entry. `store` is a path, a database URL or ":memory:". The access
     key is made on first use in a file beside the database, unless `keys` gives it or its file.
     With `temporal`, runs are driven by `counterfoil worker` processes, and not by this one.
     """
@@ -137,7 +137,7 @@ class Orchestrator:
         `context` is the host's JSON data: it is logged, and never reaches a model. The same `run_id`
         again gives that run. If this call is cancelled, the run stops where it is and can be resumed.
         """
-        return await self._run(Wish(prompt, user, session, agent, scope, context, run_id))
+        return await self._run(RunRequest(prompt, user, session, agent, scope, context, run_id))
 
     def stream(
         self,
@@ -151,8 +151,8 @@ class Orchestrator:
         run_id: str | None = None,
     ) -> AbstractAsyncContextManager[Stream]:
         """Like `run`, with updates that are safe to forward to the user. Leaving early cancels the run."""
-        wish = Wish(prompt, user, session, agent, scope, context, run_id)
-        return stream(self._owner, self._intake, wish, self._answer)
+        asked = RunRequest(prompt, user, session, agent, scope, context, run_id)
+        return stream(self._owner, self._intake, asked, self._answer)
 
     async def submit(
         self,
@@ -166,7 +166,7 @@ class Orchestrator:
         run_id: str | None = None,
     ) -> Run:
         """Like `run`, but return as soon as the request is durable. `wait` gives the outcome."""
-        run_id, _ = await self._intake.admit(Wish(prompt, user, session, agent, scope, context, run_id))
+        run_id, _ = await self._intake.admit(RunRequest(prompt, user, session, agent, scope, context, run_id))
         return await self.get(run_id)
 
     async def trial(
@@ -184,10 +184,10 @@ class Orchestrator:
         """
         if not commands.checked_reason(reason).strip():
             raise BadRequest("A trial run needs a reason, which is logged.")
-        return await self._run(Wish(prompt, by, agent=agent, context=context, trial=reason))
+        return await self._run(RunRequest(prompt, by, agent=agent, context=context, trial=reason))
 
-    async def _run(self, wish: Wish) -> Run:
-        run_id, drive = await self._intake.admit(wish)
+    async def _run(self, asked: RunRequest) -> Run:
+        run_id, drive = await self._intake.admit(asked)
         return self._answer(await self._owner.settle(run_id, drive=drive))
 
     def _answer(self, journal: Journal) -> Run:
@@ -340,6 +340,6 @@ class Orchestrator:
 
     async def jwks(self) -> dict[str, Any]:
         """The public keys that services verify tokens with."""
-        keys = (await self._owner.services.signing()).keys
+        keys = (await self._owner.services.write_access()).keys
         keys.refresh()
         return keys.jwks()

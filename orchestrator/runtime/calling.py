@@ -20,17 +20,17 @@ from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.log.codec import nests_deeper, storable
 from counterfoil.orchestrator.log.sent import freeze_delegation, parse
 from counterfoil.orchestrator.runtime.host import is_ours, report
-from counterfoil.orchestrator.runtime.services import Services, Signing
+from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 
 FAILED = "The tool failed."
 UNREADABLE = "The call ran, but its result could not be returned"
 
 
 class Calling:
-    def __init__(self, services: Services, signing: Signing) -> None:
+    def __init__(self, services: Services, access: WriteAccess) -> None:
         self._services, self._host, self._toolkit = services, services.host, services.toolkit
-        self._catalogue, self._limits = signing.catalogue, signing.catalogue.limits
-        self._redact = signing.keys.redact
+        self._catalogue, self._limits = access.catalogue, access.catalogue.limits
+        self._redact = access.keys.redact
 
     def slot(self, call: CallState) -> AbstractAsyncContextManager[object]:
         """A thread is waited for before the check, so that the check sees what happened meanwhile."""

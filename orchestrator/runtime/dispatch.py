@@ -9,7 +9,7 @@ from counterfoil import store as db
 from counterfoil.orchestrator.errors import Conflict
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.runtime.driver import Stop
-from counterfoil.orchestrator.runtime.services import Services, Signing
+from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.sessions import Sessions
 from counterfoil.orchestrator.runtime.telemetry import fresh_context
 from counterfoil.orchestrator.runtime.updates import Listener
@@ -61,7 +61,7 @@ class Dispatcher(ABC, Generic[D]):
 
     @abstractmethod
     async def start(
-        self, signing: Signing, journal: Journal, lock: db.Lock | None, listener: Listener | None
+        self, access: WriteAccess, journal: Journal, lock: db.Lock | None, listener: Listener | None
     ) -> D | None:
         """Set going a run that has just been recorded. With a handle, the lock is no longer the caller's."""
 

@@ -18,7 +18,7 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import CallState, Job, State
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.runtime.calling import Calling
-from counterfoil.orchestrator.runtime.services import Services, Signing
+from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.telemetry import spans_for
 from counterfoil.orchestrator.runtime.thinking import Thinking
 from counterfoil.orchestrator.runtime.updates import Listener, Update, updates
@@ -44,12 +44,12 @@ class Draft(NamedTuple):
 
 
 class Driver:
-    def __init__(self, services: Services, signing: Signing, journal: Journal, fence: ev.Fence) -> None:
+    def __init__(self, services: Services, access: WriteAccess, journal: Journal, fence: ev.Fence) -> None:
         self.journal, self.fence = journal, fence
         self.listeners: list[Listener] = []
-        self._services, self._signing = services, signing
-        self._wallet = Wallet(signing.issuer, signing.catalogue)
-        self._calling = Calling(services, signing)
+        self._services, self._access = services, access
+        self._wallet = Wallet(access.issuer, access.catalogue)
+        self._calling = Calling(services, access)
         self._thinking: Thinking
         self._spans = spans_for(services, journal, fence)
         self._inbox: list[Draft] = []
@@ -230,7 +230,7 @@ class Driver:
         for job in [*self._tasks]:
             self._cancel(job)
         if self._dying:  # a tool that ignores its cancellation must not hold the run for ever
-            await asyncio.wait(self._dying, timeout=self._signing.catalogue.limits.host_seconds)
+            await asyncio.wait(self._dying, timeout=self._access.catalogue.limits.host_seconds)
 
     def _tools_running(self) -> bool:
         calls = self.journal.state.calls
@@ -263,7 +263,7 @@ class Driver:
 
     async def _open(self, opening: Callable[[], Coroutine[Any, Any, Opening]]) -> ev.Input:
         draft, earlier = await opening()
-        self._thinking = Thinking(self._services, self._signing, earlier)
+        self._thinking = Thinking(self._services, self._access, earlier)
         return draft
 
     async def _think(self, job: Job, state: State) -> ev.Input:

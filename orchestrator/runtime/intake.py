@@ -31,7 +31,7 @@ MAX_SESSION_CHARACTERS = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class RunRequest:
     """The arguments of `run`, not yet checked."""
 
     prompt: str | BaseModel
@@ -55,15 +55,15 @@ class Intake(Generic[D]):
         self._advice = Advice(self._services.catalogue)
         self._doors: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
-    async def admit(self, wish: Wish, listener: Listener | None = None) -> tuple[str, D | None]:
+    async def admit(self, asked: RunRequest, listener: Listener | None = None) -> tuple[str, D | None]:
         """Record the request, and start its driver. There is none if the run id was known already."""
         outside_tools("start a run")
-        request = self._checked(wish)
+        request = self._checked(asked)
         if request.session is None:
-            return await self._admit(request, listener, chosen_id=wish.run_id is not None)
+            return await self._admit(request, listener, chosen_id=asked.run_id is not None)
         door = self._doors.setdefault((request.user and request.user.id, request.session), asyncio.Lock())
         async with door:  # the host's answers must not change the order of arrival
-            return await self._admit(request, listener, chosen_id=wish.run_id is not None)
+            return await self._admit(request, listener, chosen_id=asked.run_id is not None)
 
     async def _admit(
         self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool
@@ -81,35 +81,37 @@ class Intake(Generic[D]):
         if not task.cancelled() and not task.exception() and (drive := task.result()):
             self._owner.abandon(drive)
 
-    def _checked(self, wish: Wish) -> ev.RunRequested:
+    def _checked(self, asked: RunRequest) -> ev.RunRequested:
         catalogue, limits = self._services.catalogue, self._services.catalogue.limits
-        agent = self._entry if wish.agent is None else wish.agent
+        agent = self._entry if asked.agent is None else asked.agent
         if agent not in catalogue.agents:
             raise NotFound(f"There is no agent {agent!r}. Use one of: {', '.join(catalogue.agents)}.")
-        if not isinstance(wish.user, Principal | None):
+        if not isinstance(asked.user, Principal | None):
             raise BadRequest('user= takes a Principal, such as Principal("user:ann", permissions={...}).')
-        if self._services.host.source and wish.user and wish.user.permissions:
+        if self._services.host.source and asked.user and asked.user.permissions:
             raise BadRequest("With permission_source=, a Principal carries no permissions. Leave them out.")
-        if wish.run_id is not None and not (isinstance(wish.run_id, str) and _RUN_ID.fullmatch(wish.run_id)):
+        if asked.run_id is not None and not (
+            isinstance(asked.run_id, str) and _RUN_ID.fullmatch(asked.run_id)
+        ):
             raise BadRequest("A run id is a letter or digit, then up to 127 letters, digits or any of _.:-")
-        if wish.session is not None and not (
-            isinstance(wish.session, str) and 0 < len(wish.session) <= MAX_SESSION_CHARACTERS
+        if asked.session is not None and not (
+            isinstance(asked.session, str) and 0 < len(asked.session) <= MAX_SESSION_CHARACTERS
         ):
             raise BadRequest(f"A session's name is text of 1 to {MAX_SESSION_CHARACTERS} characters.")
-        if not isinstance(wish.scope, Scope | None):
+        if not isinstance(asked.scope, Scope | None):
             raise BadRequest("scope= takes a Scope(...).")
-        if wish.scope is not None:
-            self._services.toolkit.check_scope(wish.scope)
-        prompt = to_text(wish.prompt) if isinstance(wish.prompt, BaseModel) else wish.prompt
+        if asked.scope is not None:
+            self._services.toolkit.check_scope(asked.scope)
+        prompt = to_text(asked.prompt) if isinstance(asked.prompt, BaseModel) else asked.prompt
         if not isinstance(prompt, str):
             raise BadRequest("A prompt is text or a pydantic model.")
         try:
-            context = json.dumps(wish.context, allow_nan=False, ensure_ascii=False)
+            context = json.dumps(asked.context, allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise BadRequest(
                 f"context= takes JSON data; give other objects through deps=. {error}."
             ) from None
-        if nests_deeper(wish.context, limits.max_nesting):
+        if nests_deeper(asked.context, limits.max_nesting):
             raise BadRequest(
                 f"The context may be nested at most {limits.max_nesting} deep (Limits.max_nesting)."
             )
@@ -119,31 +121,31 @@ class Intake(Generic[D]):
                 "(Limits.max_prompt_bytes)."
             )
         return ev.RunRequested(
-            run=wish.run_id or secrets.token_hex(12),
+            run=asked.run_id or secrets.token_hex(12),
             rules=ev.RULES,
             catalogue="",
             agent=agent,
             prompt=prompt,
-            user=wish.user,
-            sourced=bool(wish.user and self._services.host.source),
-            session=wish.session,
-            scope=wish.scope,
+            user=asked.user,
+            sourced=bool(asked.user and self._services.host.source),
+            session=asked.session,
+            scope=asked.scope,
             context=json.loads(context),
-            trial=wish.trial,
+            trial=asked.trial,
         )
 
     async def _completed(self, request: ev.RunRequested) -> ev.RunRequested:
         """Add what the host and the agent's own code have to say."""
         services, user = self._services, request.user
-        signing, spec = await services.signing(), services.catalogue.agents[request.agent]
-        signing.keys.refresh()
+        access, spec = await services.write_access(), services.catalogue.agents[request.agent]
+        access.keys.refresh()
         await services.tenants.use(user.tenant if user else "default")
         if user and services.host.source:
             wanted = services.catalogue.permissions(spec.name) | (
                 {TRIAL_PERMISSION} if request.trial else set()
             )
             user = await services.host.held(user, wanted) or user
-        answers: dict[str, Any] = {"user": user, "catalogue": signing.digest}
+        answers: dict[str, Any] = {"user": user, "catalogue": access.digest}
         context = partial(services.context, request, user)
         if not ((spec.permission or spec.requires) and unpermitted(user, spec.permission)):
             if spec.requires:
@@ -151,7 +153,7 @@ class Intake(Generic[D]):
                 answers["lookups"] = await services.host.look_up(spec.requires, lookups, {}, context)
             if spec.instructions is None:
                 answers["instructions"] = await self._instructions(spec.name, user, context().context)
-        return storable(request.model_copy(update=answers), signing.keys.redact)
+        return storable(request.model_copy(update=answers), access.keys.redact)
 
     async def _instructions(self, agent: str, user: Principal | None, context: Any) -> str:
         """Nothing is recorded yet, so the caller hears of a failure."""
@@ -169,7 +171,7 @@ class Intake(Generic[D]):
     async def _record(
         self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool
     ) -> D | None:
-        log, signing = self._services.log, await self._services.signing()
+        log, access = self._services.log, await self._services.write_access()
         lock = await self._owner.claim(request.run)  # first, so that nobody takes the run for an orphan
         try:
             while not (chosen_id and await self._is_known(request)):
@@ -190,7 +192,7 @@ class Intake(Generic[D]):
                     if spans := spans_for(self._services, journal):
                         spans.close()
                     raise Forbidden(ending.message)
-                if drive := await self._owner.start(signing, journal, lock, listener):
+                if drive := await self._owner.start(access, journal, lock, listener):
                     lock = None
                 return drive
             return None

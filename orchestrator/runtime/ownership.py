@@ -18,7 +18,7 @@ from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.runtime.dispatch import POLL_SECONDS, Dispatcher
 from counterfoil.orchestrator.runtime.driver import Driver, Stop
 from counterfoil.orchestrator.runtime.host import logger
-from counterfoil.orchestrator.runtime.services import Services, Signing
+from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.sessions import Sessions
 from counterfoil.orchestrator.runtime.updates import Listener, updates
 
@@ -44,33 +44,33 @@ class Owner(Dispatcher[Drive]):
         return await self.log.store.try_lock(run_id)
 
     async def start(
-        self, signing: Signing, journal: Journal, lock: db.Lock | None, listener: Listener | None
+        self, access: WriteAccess, journal: Journal, lock: db.Lock | None, listener: Listener | None
     ) -> Drive | None:
         if lock is None:
             return None
-        drive = self.launch(signing, journal, lock)
+        drive = self.launch(access, journal, lock)
         drive.driver.listeners += [listener] if listener else []
         return drive
 
     def launch(
-        self, signing: Signing, journal: Journal, lock: db.Lock | None, fence: ev.Fence | None = None
+        self, access: WriteAccess, journal: Journal, lock: db.Lock | None, fence: ev.Fence | None = None
     ) -> Drive:
         """Start a driver, which releases the lock when it stops."""
         if lock and (drive := self.drives.get(journal.state.id)):
             self.spawn(lock.release())  # the driver here lost its lock with a connection, and still works
             return drive
-        driver = Driver(self.services, signing, journal, fence or (journal.state.fence[0] + 1, 0))
+        driver = Driver(self.services, access, journal, fence or (journal.state.fence[0] + 1, 0))
         if self._closing:
             driver.stop(self._closing)
-        drive = self.drives[journal.state.id] = Drive(driver, self.spawn(self._drive(driver, signing, lock)))
+        drive = self.drives[journal.state.id] = Drive(driver, self.spawn(self._drive(driver, access, lock)))
         if self._watcher is None:
             self._watcher = asyncio.create_task(self._watch(), context=Context())
         return drive
 
-    async def _drive(self, driver: Driver, signing: Signing, lock: db.Lock | None) -> None:
+    async def _drive(self, driver: Driver, access: WriteAccess, lock: db.Lock | None) -> None:
         run_id = driver.journal.state.id
         try:
-            await driver.run(partial(self.sessions.open, driver.journal.state, driver.fence, signing.digest))
+            await driver.run(partial(self.sessions.open, driver.journal.state, driver.fence, access.digest))
             self.sessions.histories.remember(driver.journal.state)
         except Exception as error:
             error.add_note(f"Run {run_id} has stopped. Once the cause is mended, resume it.")
@@ -146,7 +146,7 @@ class Owner(Dispatcher[Drive]):
         """The journal becomes the driver's."""
         self.require_agent(journal)
         state = journal.state
-        signing = await self.services.signing()
+        access = await self.services.write_access()
         await self.services.tenants.use(state.tenant)
         if (lock := await self.claim(state.id)) is None:
             return None
@@ -155,7 +155,7 @@ class Owner(Dispatcher[Drive]):
         except BaseException:
             self.spawn(lock.release())
             raise
-        return self.launch(signing, journal, lock)
+        return self.launch(access, journal, lock)
 
     async def _join(self, drive: Drive, listener: Listener | None, *, caller: bool) -> None:
         drive.callers += caller

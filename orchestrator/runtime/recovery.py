@@ -32,7 +32,7 @@ async def unfinished(
 
 async def recover(owner: Dispatcher[D]) -> list[Journal]:
     """Another application's runs in the same store are left alone."""
-    await owner.services.signing()
+    await owner.services.write_access()
     settling = []
     async for journal in unfinished(owner.log):
         state = journal.state

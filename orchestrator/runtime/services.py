@@ -17,7 +17,7 @@ from counterfoil.orchestrator.runtime.relations import Relations, Tenants
 
 
 @dataclass(frozen=True, slots=True)
-class Signing:
+class WriteAccess:
     """What exists only once the orchestrator has had to write."""
 
     keys: Keys
@@ -37,21 +37,21 @@ class Services:
     issuer_name: str
     tracer_provider: Any = None
     threads: anyio.Semaphore = field(init=False)
-    _signing: Signing | None = None
+    _access: WriteAccess | None = None
     _lock: anyio.Lock = field(default_factory=anyio.Lock)
 
     def __post_init__(self) -> None:
         self.threads = anyio.Semaphore(self.catalogue.limits.max_threads, fast_acquire=True)
 
-    async def signing(self) -> Signing:
-        if self._signing is None:
+    async def write_access(self) -> WriteAccess:
+        if self._access is None:
             async with self._lock:
-                if self._signing is None:
+                if self._access is None:
                     digest = await self.log.save(self.catalogue)
                     keys = await self.log.streams.keys()
                     issuer = Issuer(keys, issuer=self.issuer_name)
-                    self._signing = Signing(keys, issuer, self.log.catalogues[digest], digest)
-        return self._signing
+                    self._access = WriteAccess(keys, issuer, self.log.catalogues[digest], digest)
+        return self._access
 
     def context(self, request: RunRequested, user: Principal | None) -> ToolContext:
         tenant = user.tenant if user else "default"

@@ -10,7 +10,7 @@ from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.run import Run
 from counterfoil.orchestrator.runtime import commands
 from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
-from counterfoil.orchestrator.runtime.intake import Intake, Wish
+from counterfoil.orchestrator.runtime.intake import Intake, RunRequest
 from counterfoil.orchestrator.runtime.updates import Update
 
 
@@ -39,11 +39,11 @@ class Stream:
 
 @asynccontextmanager
 async def stream(
-    owner: Dispatcher[D], intake: Intake[D], wish: Wish, finish: Callable[[Journal], Run]
+    owner: Dispatcher[D], intake: Intake[D], asked: RunRequest, finish: Callable[[Journal], Run]
 ) -> AsyncIterator[Stream]:
     updates: asyncio.Queue[Update | None] = asyncio.Queue()
     listener = updates.put_nowait
-    run_id, drive = await intake.admit(wish, listener)
+    run_id, drive = await intake.admit(asked, listener)
     settled = owner.spawn(owner.settle(run_id, listener, drive=drive))
     settled.add_done_callback(lambda _: updates.put_nowait(None))
 

@@ -10,16 +10,16 @@ from counterfoil.orchestrator.core.requests import definitions, model_request
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.log.codec import storable
 from counterfoil.orchestrator.runtime.host import is_ours, logger, report
-from counterfoil.orchestrator.runtime.services import Services, Signing
+from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.telemetry import Spans
 
 
 class Thinking:
-    def __init__(self, services: Services, signing: Signing, earlier: Sequence[Message]) -> None:
+    def __init__(self, services: Services, access: WriteAccess, earlier: Sequence[Message]) -> None:
         self._toolkit, self._catalogue, self._redact = (
             services.toolkit,
-            signing.catalogue,
-            signing.keys.redact,
+            access.catalogue,
+            access.keys.redact,
         )
         self._earlier = earlier
         self._definitions: dict[str, tuple[ev.ToolsOffered | None, tuple[ToolDefinition, ...]]] = {}

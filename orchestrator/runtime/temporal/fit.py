@@ -28,7 +28,7 @@ async def missing_agents(services: Services) -> dict[str, str]:
 
 async def differences(services: Services) -> list[str]:
     """The agents and tools that are not as they were in the process that asked for the newest run."""
-    ours, found = (await services.signing()).catalogue, []
+    ours, found = (await services.write_access()).catalogue, []
     for journal in await _newest(services, (), 1):
         theirs = await services.log.catalogue(journal.state.request.catalogue)
         for kind, mine, other in ("agent", ours.agents, theirs.agents), ("tool", ours.tools, theirs.tools):

@@ -20,7 +20,7 @@ from counterfoil.orchestrator.log.records import RUNS, session_stream
 from counterfoil.orchestrator.runtime import commands
 from counterfoil.orchestrator.runtime.dispatch import POLL_SECONDS, Dispatcher
 from counterfoil.orchestrator.runtime.host import logger
-from counterfoil.orchestrator.runtime.services import Services, Signing
+from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.sessions import Sessions
 from counterfoil.orchestrator.runtime.temporal.settings import Temporal
 from counterfoil.orchestrator.runtime.temporal.workflows import Line, Session
@@ -89,7 +89,7 @@ class Fleet(Dispatcher[Journal]):
         self._require_open()
 
     async def start(
-        self, signing: Signing, journal: Journal, lock: db.Lock | None, listener: Listener | None
+        self, access: WriteAccess, journal: Journal, lock: db.Lock | None, listener: Listener | None
     ) -> Journal:
         await self.wake(journal.state)
         return journal

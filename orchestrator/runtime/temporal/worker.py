@@ -38,7 +38,7 @@ class Worker:
 
     async def run(self, ready: Callable[[], object]) -> None:
         """Until `stop`. Running tools may then finish, and the runs are left to other workers."""
-        await self._fleet.services.signing()
+        await self._fleet.services.write_access()
         make = partial(
             sdk.Worker,
             self._fleet.client,
@@ -136,11 +136,11 @@ class Worker:
             return Outcome([*ahead, run_id])
         owner.require_agent(journal)
         await self._leave_to_embedded(journal.state)
-        signing = await owner.services.signing()
-        signing.keys.refresh()
+        access = await owner.services.write_access()
+        access.keys.refresh()
         await owner.services.tenants.use(journal.state.tenant)
         if journal.state.fence < fence and not self._stopping.is_set() and run_id not in owner.drives:
-            drive = owner.launch(signing, journal, None, fence)
+            drive = owner.launch(access, journal, None, fence)
             try:
                 await asyncio.shield(drive.task)
             except asyncio.CancelledError:  # Temporal has given the run to another, or soon will
