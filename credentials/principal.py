@@ -44,7 +44,8 @@ class Principal(Stored):
         if not (_ID.fullmatch(id) and id.isprintable()):
             raise ValueError(
                 f'{show(id)} can\'t name one user: write an id such as "user:ann", '
-                'without "#", "*", white space or invisible characters'
+                'without "#", "*", white space or invisible characters. '
+                'For any other id, write "user:" + counterfoil.relations.encode_id(id)'
             )
         return id
 

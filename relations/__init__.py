@@ -12,6 +12,7 @@ from counterfoil.relations.errors import (
     TooManySteps,
 )
 from counterfoil.relations.graph import Graph
+from counterfoil.relations.ids import decode_id, encode_id
 from counterfoil.relations.tuples import RelationTuple
 
 __all__ = [
@@ -26,4 +27,6 @@ __all__ = [
     "RelationTuple",
     "TooDeep",
     "TooManySteps",
+    "decode_id",
+    "encode_id",
 ]

@@ -30,6 +30,7 @@ def compile_model(files: Sequence[tuple[str, str]], modular: bool) -> Model:
     compiler.join(compiler.read(files, modular))
     if compiler.problems:
         raise InvalidModel(sorted(set(compiler.problems)))
+    compiler.model.warnings = sorted(set(compiler.warnings))
     return compiler.model
 
 
@@ -37,11 +38,16 @@ class _Compiler:
     def __init__(self) -> None:
         self.model = Model()
         self.problems: list[Problem] = []
+        self.warnings: list[Problem] = []
         self.types: dict[str, tuple[str, int]] = {}  # the file and line of each
         self.conditions: dict[str, tuple[str, int]] = {}
 
     def refuse(self, file: str, line: int, causes: Iterable[str]) -> None:
         self.problems += [Problem(file, line, cause) for cause in causes]
+
+    def warn(self, file: str, line: int, causes: Iterable[str]) -> None:
+        """For what OpenFGA's linter refuses and its server takes."""
+        self.warnings += [Problem(file, line, cause) for cause in causes]
 
     def read(self, files: Sequence[tuple[str, str]], modular: bool) -> list[tuple[str, Document]]:
         documents = []
@@ -73,9 +79,10 @@ class _Compiler:
         relations = [relation for type in self.model.types.values() for relation in type.values()]
         for relation in relations:
             self.refuse(relation.file, relation.line, self.resolve(relation))
+            self.warn(relation.file, relation.line, _repeated_parts(relation.rule))
         used = {name for relation in relations for names in relation.assignable.values() for name in names}
         for name in self.conditions.keys() - used:
-            self.refuse(*self.conditions[name], [f"condition {name} is not used: remove it"])
+            self.warn(*self.conditions[name], [f"condition {name} is not used by any relation"])
         if not self.problems:
             for relation in relations:
                 relation.inline()
@@ -130,7 +137,6 @@ class _Compiler:
             yield f"condition {block.name}: {error}"
 
     def resolve(self, relation: Relation) -> Iterator[str]:
-        yield from _repeated_parts(relation.rule)
         for index, (rule, *_) in enumerate(relation.leaves):
             try:
                 if isinstance(rule, Computed):
@@ -145,7 +151,6 @@ class _Compiler:
                 yield str(error)
 
     def resolve_direct(self, relation: Relation, rule: Direct) -> Iterator[str]:
-        yield from _repeats(spelled(*pair) for pair in rule.restrictions)
         for _, condition in rule.restrictions:
             if condition and condition not in self.conditions:
                 yield f"the model has no condition {condition}"
@@ -188,7 +193,9 @@ def _repeats(names: Iterable[str]) -> Iterator[str]:
 
 
 def _repeated_parts(rule: Rule) -> Iterator[str]:
-    if isinstance(rule, Combined):
+    if isinstance(rule, Direct):
+        yield from _repeats(spelled(*pair) for pair in rule.restrictions)
+    elif isinstance(rule, Combined):
         yield from _repeats(str(part) for part in rule.parts if not isinstance(part, Combined))
         for part in rule.parts:
             yield from _repeated_parts(part)

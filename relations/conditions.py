@@ -1,5 +1,6 @@
 """A model's conditions: CEL expressions over typed parameters."""
 
+import copy
 import ipaddress
 import json
 import math
@@ -7,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from counterfoil.relations.errors import ConditionError, InvalidTuple, MissingParameter, choices, quoted
@@ -26,6 +28,13 @@ class Condition:
         self.name = name
         self.parameters = parameters
         self._program = _compile(parameters, expression)
+        self._converters = _CONVERTERS
+
+    def with_integers(self) -> "Condition":
+        """This condition, but a whole number in an `any` parameter stays an integer."""
+        condition = copy.copy(self)
+        condition._converters = _CONVERTERS | {"any": partial(_anything, whole_number=int)}
+        return condition
 
     def validate(self, own: str) -> None:
         """Refuse a tuple's own parameters now, rather than at every check that meets them."""
@@ -59,7 +68,7 @@ class Condition:
 
     def _convert(self, name: str, value: object) -> object:
         *container, scalar = self.parameters[name]
-        convert = _CONVERTERS[scalar]
+        convert = self._converters[scalar]
         try:
             if container == ["list"]:
                 return [convert(item) for item in _only(value, list, tuple)]
@@ -167,14 +176,21 @@ def _in_cidr(address: bytes, network: str) -> bool:
     return ipaddress.ip_address(address.decode()) in ipaddress.ip_network(network, strict=False)
 
 
-def _anything(value: object) -> object:
+def _double_if_exact(number: int) -> int | float:
+    """OpenFGA passes every number as a double. From 2**53 on that would make two long ids equal."""
+    return float(number) if abs(number) < 2**53 else number
+
+
+def _anything(value: object, whole_number: Callable[[int], int | float] = _double_if_exact) -> object:
     if isinstance(value, Mapping):
-        return {_string(key): _anything(item) for key, item in value.items()}
+        return {_string(key): _anything(item, whole_number) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_anything(item) for item in value]
+        return [_anything(item, whole_number) for item in value]
     if isinstance(value, float):
         return _double(value)
-    return value if value is None or isinstance(value, int) else _string(value)
+    if value is None or isinstance(value, bool):
+        return value
+    return whole_number(value) if isinstance(value, int) else _string(value)
 
 
 _CONVERTERS: dict[str, Callable[[object], object]] = {

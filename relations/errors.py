@@ -15,11 +15,12 @@ class RelationError(Exception):
 
 class Problem(NamedTuple):
     file: str
-    line: int
+    line: int  # 0 in a model as JSON, where the cause names the type or condition instead
     cause: str
 
     def __str__(self) -> str:
-        return f"{self.file or 'model'}, line {self.line}: {self.cause}"
+        line = f", line {self.line}" if self.line else ""
+        return f"{self.file or 'model'}{line}: {self.cause}"
 
 
 class InvalidModel(RelationError):

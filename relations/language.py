@@ -113,11 +113,11 @@ class _Builder(Transformer[Token, Document]):
 
     def combined(self, *items: Any) -> Combined:
         operator, parts = items[1], list(items[::2])
-        nesting = 1 + max(part.nesting if isinstance(part, Combined) else 0 for part in parts)
-        if nesting > MAX_NESTING:
+        rule = Combined(" ".join(operator.split()), parts)
+        if rule.nesting > MAX_NESTING:
             cause = f"parentheses nest more than {MAX_NESTING} deep: give a part its own relation"
             raise InvalidModel([Problem("", operator.line, cause)])
-        return Combined(" ".join(operator.split()), parts, nesting)
+        return rule
 
     def direct(self, *restrictions: tuple[str, str | None]) -> Direct:
         return Direct(list(restrictions))

@@ -1,11 +1,11 @@
 """A model that has been checked, and what it allows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from counterfoil.relations.conditions import Condition
-from counterfoil.relations.errors import InvalidRequest, InvalidTuple, choices, quoted
+from counterfoil.relations.errors import InvalidRequest, InvalidTuple, Problem, choices, quoted
 from counterfoil.relations.rules import Relation, spelled
 from counterfoil.relations.tuples import (
     OBJECT,
@@ -28,7 +28,13 @@ if TYPE_CHECKING:
 class Model:
     types: dict[str, dict[str, Relation]] = field(default_factory=dict)
     conditions: dict[str, Condition] = field(default_factory=dict)
+    warnings: list[Problem] = field(default_factory=list)
     routes: "dict[Relation, Routes]" = field(default_factory=dict)  # a cache, which listings fill
+
+    def with_integers(self) -> "Model":
+        """This model, but a whole number in an `any` parameter stays an integer, as old decisions had it."""
+        conditions = {name: condition.with_integers() for name, condition in self.conditions.items()}
+        return replace(self, conditions=conditions)
 
     def relations(self, type: str) -> dict[str, Relation]:
         try:

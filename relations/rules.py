@@ -55,7 +55,10 @@ class Combined:
 
     operator: str
     parts: list[Rule]
-    nesting: int
+
+    @property
+    def nesting(self) -> int:
+        return 1 + max(part.nesting if isinstance(part, Combined) else 0 for part in self.parts)
 
     def __str__(self) -> str:
         return f" {self.operator} ".join(f"({p})" if isinstance(p, Combined) else str(p) for p in self.parts)

@@ -1,5 +1,6 @@
-"""Reads text and YAML files so that an error can name its line."""
+"""Reads text, JSON and YAML so that an error can name its line."""
 
+import json
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from counterfoil.relations.errors import InvalidFile, quoted
+
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
 def read_text(path: Path) -> str:
@@ -22,6 +25,76 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise InvalidFile(f"{path}: it holds NUL bytes, as UTF-16 text does; save the file as UTF-8")
     return text
+
+
+class InvalidJson(Exception):
+    def __init__(self, line: int, cause: str) -> None:
+        self.line = line
+        self.cause = cause
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"{quoted(key)} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return _JSON.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise _invalid_json(error, text, line=1) from None
+
+
+def read_json_items(path: Path) -> Iterator[tuple[int, Any]]:
+    """The line and value of each item of a list. JSON Lines is read as a list without the brackets."""
+    text = read_text(path).rstrip()
+    in_brackets = text.lstrip().startswith("[")
+    position = text.index("[") + 1 if in_brackets else 0
+    ending = "]" if in_brackets else ""
+    line, counted_to = 1, 0
+    while True:
+        position = _BETWEEN_VALUES.match(text, position).end()  # type: ignore[union-attr]
+        if position == len(text) - len(ending) and text.endswith(ending):
+            return
+        line += text.count("\n", counted_to, position)
+        counted_to = position
+        try:
+            value, position = _JSON.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            fault = _invalid_json(error, text, line)
+            raise InvalidFile(f"{path}, line {fault.line}: {fault.cause}") from None
+        yield line, value
+
+
+def _invalid_json(error: ValueError | RecursionError, text: str, line: int) -> InvalidJson:
+    """`line` is where the value starts, for the errors that have no place of their own."""
+    if isinstance(error, RecursionError):
+        return InvalidJson(line, "this JSON is nested too deeply")
+    if not isinstance(error, json.JSONDecodeError):
+        return InvalidJson(line, str(error))
+    return InvalidJson(error.lineno, f"this is not valid JSON: {_json_fault(error, text)}")
+
+
+def _json_fault(error: json.JSONDecodeError, text: str) -> str:
+    rest = text[error.pos :].strip()
+    if not rest:
+        return "it ends too early"
+    if rest.startswith(("//", "/*", "#")):
+        return "remove the comment"
+    if rest.startswith("```"):
+        return "remove the Markdown fence"
+    if rest.startswith(("]", "}")) and text[: error.pos].rstrip().endswith(","):
+        return f"remove the comma before {rest[0]}"
+    if rest.startswith(("'", "\u201c", "\u201d")):
+        return f'write " in place of {rest[0]}'
+    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
 
 
 class _Mapping(dict[Any, Any]):

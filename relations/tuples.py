@@ -8,19 +8,20 @@ from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias
 
 from counterfoil.relations.errors import InvalidRequest, InvalidTuple, quoted
+from counterfoil.relations.ids import BARRED, ID, encode_id
 
 MAX_PARAMS_BYTES = 32_768
 
 NAME = r"[A-Za-z_][A-Za-z0-9_-]*+(?:[./][A-Za-z0-9_-]++)*+"
-# Ranges rather than Unicode categories, which change with Python's version and would change a replay.
-_BARRED = r"\s#:,\x00-\x1f\x7f-\x9f\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ud800-\udfff\ufeff"
-_ID = rf"[^*{_BARRED}][^{_BARRED}]{{0,511}}"
-OBJECT = re.compile(rf"({NAME}):{_ID}")
-SUBJECT = re.compile(rf"({NAME}):(?:\*|{_ID}(?:#({NAME}))?)")
+OBJECT = re.compile(rf"({NAME}):{ID}")
+SUBJECT = re.compile(rf"({NAME}):(?:\*|{ID}(?:#({NAME}))?)")
 RELATION = re.compile(NAME)
-_ID_PART = re.compile(rf"[^*{_BARRED}]+")
+_ID_PART = re.compile(rf"[^*{BARRED}]+")
 
-_ID_RULE = "an id has 1 to 512 characters, no white space, '#', ':' or ',', and no '*' at its start"
+_ID_RULE = (
+    "an id has 1 to 512 characters, no white space, '#', ':' or ',', and no '*' at its start; "
+    "for other ids use counterfoil.relations.encode_id, or load files with --encode-ids"
+)
 OBJECT_FORM = f"write type:id, where {_ID_RULE}"
 SUBJECT_FORM = f"write type:id, type:id#relation or type:*, where {_ID_RULE}"
 
@@ -45,6 +46,19 @@ class PlacedTuple(RelationTuple):
     """A tuple that knows its file and line, so that whoever refuses it can say where it is."""
 
     place: str
+    external = False  # A store file named its file, which lies outside the store file's folder.
+
+
+CAUSE_WITHHELD = (
+    "it can't be loaded, and a file outside the store file's folder is never quoted: "
+    "to see the cause, copy it into that folder"
+)
+
+
+def placed(place: str, *fields: Any) -> PlacedTuple:
+    item = PlacedTuple(*fields)
+    item.place = place
+    return item
 
 
 Triple: TypeAlias = tuple[str, str, str]
@@ -65,8 +79,27 @@ PLAIN = Terms()
 
 
 def valid_id(text: str) -> bool:
-    """May this text be an id, or part of one, without making a userset, another type or a wildcard?"""
+    """May this text be an id, or part of one, without making a userset, another type or a wildcard?
+
+    An encoded id may not: it stands for another text than itself.
+    """
     return _ID_PART.fullmatch(text) is not None
+
+
+def encode_object(name: str) -> str:
+    """`type:id` with its id encoded."""
+    type, colon, id = name.partition(":")
+    return type + colon + encode_id(id)
+
+
+def encode_subject(name: str) -> str:
+    """A subject with its id encoded. `type:*` stays a wildcard, and a final `#relation` makes a userset."""
+    if name.partition(":")[2] == "*":
+        return name
+    object, _, relation = name.rpartition("#")
+    if object and RELATION.fullmatch(relation):
+        return f"{encode_object(object)}#{relation}"
+    return encode_object(name)
 
 
 def kind_of(subject: str) -> str:
@@ -126,5 +159,5 @@ def _spelled(value: object) -> str:
 def refusal(item: object, cause: Exception) -> InvalidTuple:
     """The error for one tuple of many, which says which."""
     if isinstance(item, PlacedTuple):
-        return InvalidTuple(f"{item.place}: {cause}")
+        return InvalidTuple(f"{item.place}: {CAUSE_WITHHELD if item.external else cause}")
     return InvalidTuple(f"tuple {quoted(item[:3] if isinstance(item, tuple) else item)}: {cause}")

@@ -45,3 +45,9 @@ def test_a_tenant_is_visible_text(tenant):
 def test_a_damaged_stored_user_is_a_validation_error(stored):
     with pytest.raises(ValidationError):
         Principal.model_validate_json(stored)
+
+
+@pytest.mark.parametrize("id", ["arn:aws:iam::1:role/x", "a_b.example#EXT#@c.example", "Ann Lee"])
+def test_the_refusal_of_an_id_names_the_encoding(id):
+    with pytest.raises(ValidationError, match="encode_id"):
+        Principal(f"user:{id}")

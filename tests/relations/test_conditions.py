@@ -127,3 +127,27 @@ def test_stored_parameters_cannot_be_changed_from_outside():
     allowed.append("b")
     graph.check(*ASK, params={"x": "a"}).tuples[0].params["allowed"].append("b")
     assert not graph.check(*ASK, params={"x": "b"})
+
+
+@pytest.mark.parametrize(
+    ("type", "number", "value"),
+    [
+        ("any", "x", 3),
+        ("any", "x.k[0]", {"k": [3]}),
+        ("list<any>", "x[0]", [3]),
+        ("map<any>", "x.k", {"k": 3}),
+    ],
+)
+def test_a_whole_number_in_an_any_parameter_is_a_double_as_in_openfga(type, number, value):
+    expression = f"{number} / 2.0 == 1.5 && {number} == 3 && {number} < 4"
+    assert graph_with(f"x: {type}", expression).check(*ASK, params={"x": value})
+    assert graph_with(f"x: {type}", expression, x=value).check(*ASK)
+    with pytest.raises(ConditionError, match="No matching overloads"):
+        graph_with(f"x: {type}", f"{number} + 1 == 4").check(*ASK, params={"x": value})
+
+
+def test_long_numbers_and_booleans_in_an_any_parameter_stay_distinct():
+    graph = graph_with("x: any, y: any", "x == y")
+    assert graph.check(*ASK, params={"x": 2**53 + 1, "y": 2**53 + 1})
+    assert not graph.check(*ASK, params={"x": 2**53 + 1, "y": 2**53})
+    assert not graph.check(*ASK, params={"x": True, "y": 1})

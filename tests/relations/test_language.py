@@ -1,6 +1,7 @@
 """Models are accepted and refused as OpenFGA's language tests say, and a refusal says where and why."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -32,12 +33,19 @@ def refused_lines(model):
     return set()
 
 
+def only_the_linter_refuses(error):
+    return re.search("is a duplicate in the relation|condition is not used", error["msg"])
+
+
 @pytest.mark.parametrize(("name", "count"), [("syntax", 81), ("semantic", 84)])
-def test_upstream_cases_are_accepted_or_refused_at_a_line_that_upstream_names(language, name, count):
+def test_upstream_cases_pass_or_are_faulted_at_a_line_that_upstream_names(language, name, count):
     found, wrong = cases(language / f"dsl-{name}-validation-cases.yaml"), []
     for case in found:
         expected = {error["line"]["start"] + 1 for error in case.get("expected_errors") or ()}
         lines = refused_lines(case["dsl"])
+        if not lines:
+            lines = {warning.line for warning in Graph(case["dsl"]).at().model.warnings}
+            assert not lines or all(map(only_the_linter_refuses, case["expected_errors"])), case["name"]
         if bool(lines) != bool(expected) or (lines and not lines & expected):
             wrong.append((case["name"], lines, expected))
     assert wrong == []
