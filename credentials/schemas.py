@@ -5,6 +5,9 @@ from typing import Any
 
 from counterfoil.credentials.constraints import Constraint, Kind, OneOf, Range, Under, admits, fit
 from counterfoil.credentials.errors import ScopeError
+from counterfoil.credentials.subschemas import Follow, Schema, map_children, within
+
+_WAYS_TO_A_VALUE = ("anyOf", "oneOf", "allOf", "items", "prefixItems")
 
 
 def narrow_schema(
@@ -19,7 +22,7 @@ def narrow_schema(
         constraint = fit(constraint, kind)
     except ScopeError:  # the argument's type has changed since the grant was made
         return {"description": "No value is allowed.", "not": {}}
-    schema = _narrowed(_written_out(property_schema, root, ()), constraint, kind)
+    schema = _narrowed(_written_out(property_schema, within(root), ()), constraint, kind)
     if "default" in schema and not admits(constraint, schema["default"], kind):
         del schema["default"]
     if isinstance(constraint, Under) or (isinstance(constraint, Range) and kind not in ("integer", "number")):
@@ -27,23 +30,16 @@ def narrow_schema(
     return schema
 
 
-def _written_out(schema: Any, root: Mapping[str, Any], seen: tuple[str, ...]) -> Any:
+def _written_out(schema: Mapping[str, Any], follow: Follow, followed: tuple[str, ...]) -> Schema:
     """Opens the references on the way to a value, as other arguments may share what they point to."""
-    if isinstance(schema, list):
-        return [_written_out(part, root, seen) for part in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    ways = ("anyOf", "oneOf", "allOf", "items", "prefixItems")
-    opened = {key: _written_out(part, root, seen) if key in ways else part for key, part in schema.items()}
+    opened = map_children(schema, lambda child: _written_out(child, follow, followed), only=_WAYS_TO_A_VALUE)
     if len(opened.get("allOf", ())) == 1 and isinstance(opened["allOf"][0], Mapping):
         return {**opened.pop("allOf")[0], **opened}
-    if (reference := opened.get("$ref", "")).startswith("#/") and reference not in seen:
-        target: Any = root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, Mapping) else None
-        if isinstance(target, Mapping):
-            del opened["$ref"]
-            return {**_written_out(target, root, (*seen, reference)), **opened}
+    reference = opened.get("$ref", "")
+    target = follow(reference) if reference.startswith("#/") and reference not in followed else None
+    if isinstance(target, Mapping):
+        del opened["$ref"]
+        return {**_written_out(target, follow, (*followed, reference)), **opened}
     return opened
 
 
