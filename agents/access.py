@@ -20,19 +20,21 @@ LONGEST_WAIT = timedelta(days=36_500)
 """A deadline has to be a date that can be shown."""
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_TEMPLATE = re.compile(r"[^\s:#*{}]+:(?:[^\s:#*{}]|\{[^\s:#*{}]+\})+")
+_TEMPLATE = re.compile(r"[^\s:#*{}]+:(?:%:[0-9A-F]{2}|[^\s:#*{}]|\{[^\s:#*{}]+\})+")
 
 
 @dataclass(frozen=True)
 class Related:
     """The user must have `relation` on `object`, whose id may hold `{argument}` placeholders.
 
-    `lookup(ctx, object)` adds tuples from the host's own database to this one check.
+    `lookup(ctx, object)` adds tuples from the host's own database to this one check. With `encode`, each
+    argument goes through `encode_id`, so that an id may hold spaces, `:` or `#`.
     """
 
     relation: str
     object: str
     lookup: Lookup | None = None
+    encode: bool = False
 
     @property
     def spec(self) -> RelatedSpec:
@@ -52,7 +54,11 @@ class Related:
             )
         if self.lookup is not None and not callable(self.lookup):
             raise DefinitionError(LOOKUP_FORM)
-        return RelatedSpec(relation=self.relation, object=self.object, lookup=self.lookup is not None)
+        if not isinstance(self.encode, bool):
+            raise DefinitionError("encode= takes True or False")
+        return RelatedSpec(
+            relation=self.relation, object=self.object, lookup=self.lookup is not None, encode=self.encode
+        )
 
 
 Requires = Related | Sequence[Related] | None

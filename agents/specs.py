@@ -9,6 +9,7 @@ from typing import Any
 
 from counterfoil.agents.messages import Frozen
 from counterfoil.credentials import Constraint, Kind, Scope
+from counterfoil.credentials.model import omitted
 
 DELEGATE = "delegate"
 """The name under which a model asks for a delegation. No tool may have it."""
@@ -25,6 +26,8 @@ class RelatedSpec(Frozen):
     object: str
     """A template such as `order:{order_id}`."""
     lookup: bool = False
+    encode: bool = omitted(False)
+    """Each argument goes through `encode_id` before it fills its placeholder."""
 
 
 class ApprovalSpec(Frozen):
@@ -51,6 +54,8 @@ class ToolSpec(Frozen):
     approval: ApprovalSpec | None = None
     result_fields: tuple[str, ...] = ()
     """Dotted paths of the declared result fields; none for a scalar."""
+    open_keys: bool = omitted(False)
+    """The result may hold dicts of plain values under keys that no type lists."""
 
     @property
     def absent(self) -> bool:
