@@ -126,9 +126,9 @@ class Evaluation(ABC):
         """The value of a node that lies `hops` tuples further on."""
 
     def rule(self, rule: Rule, relation: Relation, object: str) -> Value:
-        return self._some(alternatives(rule, relation), object)
+        return self.some(alternatives(rule, relation), object)
 
-    def _some(self, parts: Alternatives, object: str) -> Value:
+    def some(self, parts: Alternatives, object: str) -> Value:
         """`or`, and the leaves. Checks spend their time here, hence one flat loop.
 
         A tuple that this model wouldn't admit, left from an earlier one, is passed over.
@@ -206,7 +206,7 @@ class Evaluation(ABC):
         return None
 
 
-class _Descent(Evaluation):
+class Descent(Evaluation):
     """Depth first, each node once. What it settles is right, but it may leave open what could be settled."""
 
     __slots__ = ("level",)
@@ -227,12 +227,12 @@ class _Descent(Evaluation):
         relation, object = node
         values[node] = CYCLE
         self.level = level + 1
-        value = values[node] = self._some(relation.inlined, object)
+        value = values[node] = self.some(relation.inlined, object)
         self.level = level
         return value
 
 
-class _Fixpoint(Evaluation):
+class Fixpoint(Evaluation):
     """Breadth first, so a node's depth is its shortest distance; then values spread until none changes."""
 
     def solve(self) -> None:
@@ -251,14 +251,14 @@ class _Fixpoint(Evaluation):
                 self.values[node] = Open(False, False, (TooDeep(cause),))
             else:
                 self.order.append(node)
-                self._update(len(self.order) - 1)
+                self.update(len(self.order) - 1)
         while self.heap:  # the farthest first, so that a wide node waits for all its children
             index = -heappop(self.heap)
             self.stale.remove(index)
             if isinstance(self.values[self.order[index]], Open):
-                self._update(index)
+                self.update(index)
 
-    def _update(self, index: int) -> None:
+    def update(self, index: int) -> None:
         self.current, node = index, self.order[index]
         before = self.values.get(node, CYCLE)
         value = self.values[node] = self.rule(node[0].rule, *node)
@@ -280,10 +280,10 @@ class _Fixpoint(Evaluation):
 
 def evaluate(question: Question, reader: Reader, subject: str, root: Node) -> Evaluation:
     if "#" not in subject:  # a userset can match a relation itself, which inlining would hide
-        descent = _Descent(question, reader, subject, root)
+        descent = Descent(question, reader, subject, root)
         descent.level = 0
         if not isinstance(descent.visit(root, 0), Open):
             return descent
-    fixpoint = _Fixpoint(question, reader, subject, root)
+    fixpoint = Fixpoint(question, reader, subject, root)
     fixpoint.solve()
     return fixpoint

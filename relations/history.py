@@ -21,6 +21,7 @@ Timeline: TypeAlias = list[tuple[int, T | None]]  # (revision, value from then o
 # memory, and a dict of integers is one that the garbage collector never has to walk.
 _Life: TypeAlias = int | Timeline[Terms]
 
+_LONG_LIST = 100
 _REVISION = itemgetter(0)
 _NOTHING: dict[Any, Any] = {}
 
@@ -38,6 +39,7 @@ class History:
         self.forward: dict[tuple[str, str], dict[str, dict[str, _Life]]] = {}
         # (relation, type) → subject → objects
         self.reverse: dict[tuple[str, str], dict[str, list[str]]] = {}
+        self._sorted: dict[Triple, list[str]] = {}  # copies of the long lists in `reverse`
         self.loan_count: Timeline[int] = []
         self.loans_lock = Lock()  # networkx can't be walked while it gains an edge
 
@@ -50,6 +52,16 @@ class History:
 
     def ever_held(self, subject: str, relation: str, object: str) -> bool:
         return subject in self.forward.get((kind_of(subject), relation), _NOTHING).get(object, ())
+
+    def objects(self, subject: str, relation: str, type: str) -> list[str]:
+        """All on which the subject has ever had the relation, sorted."""
+        objects = self.reverse.get((relation, type), _NOTHING).get(subject, [])
+        if len(objects) < _LONG_LIST:
+            return sorted(objects)
+        ordered = self._sorted.get((subject, relation, type), [])
+        if len(ordered) < len(objects):
+            ordered = self._sorted[subject, relation, type] = sorted(ordered + objects[len(ordered) :])
+        return ordered
 
     def record(self, change: Change, revision: int) -> None:
         for triple in change.delete:
@@ -130,7 +142,7 @@ class Revision:
 
     def objects(self, subject: str, relation: str, type: str) -> Iterator[Found]:
         kind = kind_of(subject)
-        for object in self._history.reverse.get((relation, type), _NOTHING).get(subject, ()):
+        for object in self._history.objects(subject, relation, type):
             if terms := self.find(subject, kind, relation, object):
                 yield object, terms
 

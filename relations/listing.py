@@ -78,7 +78,7 @@ def _cost(terms: Terms) -> int:
     return _UNCERTAIN if terms.condition else 0
 
 
-def _candidate_objects(question: Question, subject: str, goal: Relation) -> Iterator[tuple[str, bool]]:
+def candidate_objects(question: Question, subject: str, goal: Relation) -> Iterator[tuple[str, bool]]:
     """Depth first and lazily, so that the first comes at once. Says of each whether it is certain."""
     routes, reader, kind = _routes(question.model, goal), question.reader, kind_of(subject)
 
@@ -128,7 +128,7 @@ def any_object(question: Question, subject: str, goal: Relation) -> bool:
     try:
         return any(
             certain or Inquiry(question, subject, (goal, object), maybe=True).passed
-            for object, certain in _candidate_objects(question, subject, goal)
+            for object, certain in candidate_objects(question, subject, goal)
         )
     except TooManySteps:
         return True
@@ -136,7 +136,7 @@ def any_object(question: Question, subject: str, goal: Relation) -> bool:
 
 def objects(question: Question, subject: str, goal: Relation) -> list[str]:
     question.steps_left = MAX_LISTING_STEPS
-    candidates = _candidate_objects(question, subject, goal)
+    candidates = candidate_objects(question, subject, goal)
     return [object for object, certain in candidates if certain or _check(question, subject, (goal, object))]
 
 

@@ -44,8 +44,18 @@ class Inquiry:
         self.error: RelationError | None = None
         self.backing: Backing | None = None
         self.setbacks: list[Setback] = []
-        self.evaluation = evaluate(question, question.reader, subject, root)
+        self.evaluation = self.evaluate(subject, root)
         self.passed = self._passes(self.evaluation) or (question.reader.lending and self._borrows(subject))
+
+    def evaluate(self, subject: str, root: Node, borrowed: Node | None = None) -> Evaluation:
+        """Without loans, but as if the subject had a tuple for `borrowed`."""
+        return evaluate(self.question, self.reader_for(subject, borrowed), subject, root)
+
+    def reader_for(self, subject: str, borrowed: Node | None) -> Reader:
+        if borrowed is None:
+            return self.question.reader
+        relation, object = borrowed
+        return Overlay(self.question.reader, {(subject, relation.name, object): PLAIN})
 
     def allowed(self) -> bool:
         if self.error and not self.passed:
@@ -63,7 +73,7 @@ class Inquiry:
         # A tuple that the failed evaluation never looked for can't change its result.
         for node in dict.fromkeys(self.evaluation.sought):
             if self._loans(subject, node):
-                evaluation = evaluate(self.question, self._with(subject, node), subject, self.root)
+                evaluation = self.evaluate(subject, self.root, borrowed=node)
                 if not self._passes(evaluation):
                     reason = f"{subject} doesn't pass even with it"
                     self.setbacks += [
@@ -76,7 +86,7 @@ class Inquiry:
 
     def trace(self, borrower: str, node: Node, hops: int = 0) -> Backing | None:
         """The shortest chain of loans of `node` to `borrower` that leaves `hops` more to be made."""
-        now, reader = self.question.now, self.question.reader
+        now = self.question.now
         queue: deque[tuple[str, tuple[Loan, ...]]] = deque([(borrower, ())])
         seen = {borrower}
         while queue:
@@ -89,20 +99,18 @@ class Inquiry:
                     self.setbacks.append(Setback(loan, "it can't be passed on that far"))
                 elif loan.lender not in seen:
                     seen.add(loan.lender)
-                    holding = self._vouches(loan, node, reader)
+                    holding = self._vouches(loan, node, borrowed=None)
                     if holding:
                         return Backing((loan, *below), holding)
-                    if self._loans(loan.lender, node) and self._vouches(
-                        loan, node, self._with(loan.lender, node)
-                    ):
+                    if self._loans(loan.lender, node) and self._vouches(loan, node, borrowed=node):
                         self.setbacks.pop()  # it was no fault that this lender had only borrowed it
                         queue.append((loan.lender, (loan, *below)))
         return None
 
-    def _vouches(self, loan: Loan, node: Node, reader: Reader) -> Evaluation | None:
+    def _vouches(self, loan: Loan, node: Node, borrowed: Node | None) -> Evaluation | None:
         evaluations = []
         for needed in dict.fromkeys([node, self.root]):
-            evaluations.append(evaluate(self.question, reader, loan.lender, needed))
+            evaluations.append(self.evaluate(loan.lender, needed, borrowed))
             if not self._passes(evaluations[-1]):
                 reason = f"{loan.lender} doesn't have {needed[0].name} on {needed[1]}"
                 self.setbacks.append(Setback(loan, reason, evaluations[-1]))
@@ -114,9 +122,6 @@ class Inquiry:
         if None not in relation.assignable.get(kind_of(borrower), ()):
             return []
         return list(self.question.reader.loans(borrower, relation.name, object))
-
-    def _with(self, borrower: str, node: Node) -> Reader:
-        return Overlay(self.question.reader, {(borrower, node[0].name, node[1]): PLAIN})
 
 
 def cascade(history: History, revision: int, withdrawn: Loan, now: datetime | None) -> Iterator[Loan]:

@@ -32,7 +32,10 @@ class Reader(Protocol):
         """The subjects of one kind on an object, sorted."""
 
     def objects(self, subject: str, relation: str, type: str) -> Iterable[Found]:
-        """A subject's objects of one type. They may be many, so they come lazily, the oldest first."""
+        """A subject's objects of one type, in an order that doesn't depend on when they were written.
+
+        They may be many, so they come lazily.
+        """
 
     def loans(self, borrower: str, relation: str, object: str) -> Sequence[Loan]:
         """The loans of one tuple, expired or not, sorted by lender."""

@@ -1,11 +1,13 @@
 """A graph at one revision, and every question that can be put to it."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from counterfoil.relations import listing
 from counterfoil.relations.changes import ModelLike, ModelSource, compiled, read_model
+from counterfoil.relations.checker import Checker
 from counterfoil.relations.decision import Decision
 from counterfoil.relations.errors import InvalidRequest, InvalidTuple, TooManySteps, quoted
 from counterfoil.relations.evaluation import Question
@@ -25,20 +27,28 @@ Params = Mapping[str, Any] | None
 class Snapshot:
     """Its answers never change, whatever is written later. With no model, it denies everything."""
 
-    __slots__ = ("_model", "reader", "revision", "source")
+    __slots__ = ("_integers", "_model", "reader", "revision", "source")
 
     def __init__(self, revision: int, source: ModelSource | None, reader: Reader) -> None:
         self.revision = revision
         self.source = source
         self.reader = reader
         self._model: Model | None = None
+        self._integers = False
 
     @property
     def model(self) -> Model:
         # Not before it is needed: opening a long history would compile every model that it ever had.
         if self._model is None:
-            self._model = compiled(self.source)
+            model = compiled(self.source)
+            self._model = model.with_integers() if self._integers else model
         return self._model
+
+    def with_integers(self) -> Self:
+        """This snapshot, but a whole number in a condition's `any` parameter stays an integer."""
+        twin = copy(self)
+        twin._integers, twin._model = True, None
+        return twin
 
     @property
     def timeless(self) -> bool:
@@ -64,6 +74,11 @@ class Snapshot:
         question.model.require_subject(subject)
         inquiry = Inquiry(question, subject, (question.model.relation_on(object, relation), object))
         return Decision(subject, relation, object, self.revision, inquiry)
+
+    def checker(self, subject: str, *, params: Params = None, now: datetime | None = None) -> Checker:
+        """For many checks of one subject, which share their work and one budget of steps."""
+        question = None if self.source is None else self.question(params, (), now)
+        return Checker(question, subject, self.revision)
 
     def could(self, subject: str, relation: str, object: str, *, now: datetime | None = None) -> bool:
         """False only if no parameters could make this check pass."""
@@ -145,7 +160,8 @@ class Snapshot:
             except InvalidTuple as error:
                 raise refusal(item, error) from None
         changed.update(compiled(source).admit(add))
-        return Snapshot(self.revision, source, Overlay(self.reader, changed) if changed else self.reader)
+        altered = Snapshot(self.revision, source, Overlay(self.reader, changed) if changed else self.reader)
+        return altered.with_integers() if self._integers else altered
 
     def question(self, params: Params, extra_tuples: Iterable[TupleLike], now: datetime | None) -> Question:
         model = self.model

@@ -4,6 +4,7 @@ import hashlib
 import json
 from typing import Any
 
+from counterfoil import store as db
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator.events import Event
 from counterfoil.relations.changes import Change
@@ -17,6 +18,11 @@ ERASED = "erased"
 def session_stream(user: Principal, name: str) -> str:
     """Each user has their own names for sessions. The hash leaves nothing to read after an erasure."""
     return SESSIONS + hashlib.sha256(json.dumps([user.tenant, user.id, name]).encode()).hexdigest()[:32]
+
+
+def revision_hash(head: db.Head) -> str:
+    """What an input records of the relation stream that it read, besides the revision."""
+    return head.hash.hex()[:32] if head.seq else ""
 
 
 class SessionJoined(Event):

@@ -6,7 +6,7 @@ import anyio
 
 from counterfoil import store as db
 from counterfoil.orchestrator.log.codec import encode
-from counterfoil.orchestrator.log.records import RELATIONS, RelationsChanged
+from counterfoil.orchestrator.log.records import RELATIONS, RelationsChanged, revision_hash
 from counterfoil.orchestrator.log.streams import BrokenLog, Streams
 from counterfoil.relations import Graph
 from counterfoil.relations.changes import Change, ModelSource
@@ -75,6 +75,11 @@ class Tenant:
         if event.configured:
             self.configured = event.change.model
             self._configurations.append((self.graph.revision, self.configured))
+
+    def hash_at(self, revision: int) -> str:
+        """What an input records of the stream's hash, for the revision that `refresh` has just given."""
+        assert revision == self._head.seq
+        return revision_hash(self._head)
 
     def configured_at(self, revision: int) -> ModelSource | None:
         return next((model for since, model in reversed(self._configurations) if since <= revision), None)

@@ -127,6 +127,45 @@ def test_checks_agree_with_a_naive_evaluator_at_any_revision(rng, params):
                 assert decision.proof.failures
 
 
+def outcome(check, *question, **options):
+    try:
+        decision = check(*question, **options)
+    except ConditionError:
+        return "error"
+    assert decision.allowed or decision.proof.failures
+    return decision.allowed
+
+
+@settings(max_examples=25)
+@given(randoms, st.sampled_from([{}, {"x": 1}, {"x": 9}]))
+def test_checks_that_share_their_work_agree_with_checks_made_alone(rng, params):
+    world = World(rng)
+    snapshot = world.graph.at()
+    lookups = [[], [], *(written(naive.random_tuples(rng, world.model, 2)) for _ in range(3))]
+    for subject in SUBJECTS:
+        checker = snapshot.checker(subject, params=params, now=NOW)
+        for node in rng.choices(NODES, k=30):
+            extra = rng.choice(lookups)
+            alone = outcome(snapshot.check, subject, *node, params=params, extra_tuples=extra, now=NOW)
+            assert outcome(checker.check, *node, extra_tuples=extra) == alone
+        checker = snapshot.checker(subject, now=NOW)
+        for node in NODES:
+            assert checker.could(*node) == snapshot.could(subject, *node, now=NOW)
+            assert checker.check_any(node[0], "doc") == snapshot.check_any(subject, node[0], "doc", now=NOW)
+
+
+@settings(max_examples=25)
+@given(randoms)
+def test_checks_that_share_their_work_go_the_same_way_over_an_excerpt(rng):
+    world = World(rng)
+    recorder, subject, nodes = Recorder(world.graph), rng.choice(USERS), rng.sample(NODES, 8)
+    checker = recorder.at().checker(subject, params={"x": 1}, now=NOW)
+    decisions = [checker.check(*node) for node in nodes]
+    excerpt = Excerpt.model_validate_json(recorder.excerpt().model_dump_json())
+    checker = excerpt.at(world.graph.revision).checker(subject, params={"x": 1}, now=NOW)
+    assert [checker.check(*node).explain() for node in nodes] == [made.explain() for made in decisions]
+
+
 @settings(max_examples=40)
 @given(randoms, st.sampled_from([{"x": 1}, {"x": 9}]))
 def test_listings_agree_with_a_naive_evaluator(rng, params):
