@@ -2,9 +2,9 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,12 +19,14 @@ from counterfoil.orchestrator.limits import Limits
 from counterfoil.orchestrator.log.codec import Events
 from counterfoil.orchestrator.log.journal import Journal, checked_id
 from counterfoil.orchestrator.log.log import Clock
-from counterfoil.orchestrator.operations import search
+from counterfoil.orchestrator.operations import approvals, checkpoint, erase, offers, search
 from counterfoil.orchestrator.operations.changes import Changes
-from counterfoil.orchestrator.operations.code import Code, replay_against
-from counterfoil.orchestrator.operations.export import export, is_file, read_export
+from counterfoil.orchestrator.operations.code import Code
+from counterfoil.orchestrator.operations.export import export, read_recording, run_or_path
 from counterfoil.orchestrator.operations.recording import Recording
-from counterfoil.orchestrator.operations.replay import Replay, replay
+from counterfoil.orchestrator.operations.replay import Replay
+from counterfoil.orchestrator.operations.replaying import replay_run
+from counterfoil.orchestrator.operations.verify import KeyChoice, Report, verify, verify_file
 from counterfoil.orchestrator.operations.what_if import Sweep, WhatIf, what_if
 from counterfoil.orchestrator.run import Call, Run, describe
 from counterfoil.orchestrator.runtime import commands, recovery
@@ -35,6 +37,7 @@ from counterfoil.orchestrator.runtime.relations import AllRelations
 from counterfoil.orchestrator.runtime.setup import Setup
 from counterfoil.orchestrator.runtime.stream import Stream, stream
 from counterfoil.orchestrator.runtime.temporal.settings import Temporal
+from counterfoil.orchestrator.viewer.page import page
 from counterfoil.relations.tuples import TupleLike
 from counterfoil.store import Store
 
@@ -48,6 +51,7 @@ class Orchestrator:
     The first agent is the default entry. `store` is a path, a database URL or ":memory:". The access
     key is made on first use in a file beside the database, unless `keys` gives it or its file.
     With `temporal`, runs are driven by `counterfoil worker` processes, and not by this one.
+    With no agent, it works on a `store` that exists: it can do all but start and resume runs.
     """
 
     def __init__(
@@ -90,7 +94,8 @@ class Orchestrator:
             raise CounterfoilError("This orchestrator is open already. Share it, and open it only once.")
         async with AsyncExitStack() as stack:
             owner = await self._setup.dispatcher(stack)
-            self._opened = owner, Intake(owner, self._setup.agents[0].name), stack.pop_all()
+            entry = self._setup.agents[0].name if self._setup.agents else ""
+            self._opened = owner, Intake(owner, entry), stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -115,7 +120,12 @@ class Orchestrator:
 
     @property
     def _intake(self) -> Intake[Any]:
+        self._require_agents("start a run")
         return self._parts[1]
+
+    def _require_agents(self, action: str) -> None:
+        if not self._setup.agents:
+            raise BadRequest(f"This orchestrator has no agent, so it can't {action}. Give it your agents.")
 
     @property
     def relations(self) -> AllRelations:
@@ -201,9 +211,8 @@ class Orchestrator:
         return describe(journal.state, Events(journal.events.items), self._owner.services.toolkit.agents)
 
     async def get(self, run_id: str) -> Run:
-        """One run as it stands. Its seal is checked, unless the keys are not here."""
-        log = self._owner.log
-        return self._describe(await Journal.load(log, run_id, trusted=log.streams.has_keys))
+        """One run as it stands."""
+        return self._describe(await Journal.load(self._owner.log, run_id, trusted=False))
 
     async def wait(self, run_id: str) -> Run:
         """Wait until a run has ended or waits for an approval. Cancelling this leaves the run going."""
@@ -218,11 +227,19 @@ class Orchestrator:
     async def recover(self) -> list[Run]:
         """Carry on every run that can move and has no live driver."""
         outside_tools("resume a run")
+        self._require_agents("resume a run")
         return [self._describe(journal) for journal in await recovery.recover(self._owner)]
 
-    async def approvals(self, *, by: Principal) -> list[Call]:
-        """The waiting calls that this user may answer, oldest first."""
-        return await recovery.inbox(self._owner.services, commands.checked_user(by))
+    async def approvals(
+        self, *, by: Principal, after: str | None = None, limit: int | None = None
+    ) -> list[Call]:
+        """The waiting calls that this user may answer, oldest first.
+
+        For the next page, give the last call as `after=f"{call.run_id}/{call.id}"`.
+        """
+        tenant = commands.checked_user(by).tenant
+        found = await approvals.waiting_calls(self._owner.services, tenant, by, after, limit)
+        return [waiting.call for waiting in found]
 
     async def approve(self, run_id: str, pending_id: str, *, by: Principal, reason: str = "") -> Run:
         """Record the answer. `resume` then carries on the run, if it had stopped to wait."""
@@ -284,13 +301,84 @@ class Orchestrator:
         )
         return [self._describe(found) for found in await search.runs(self._owner.log, query, before, limit)]
 
+    async def calls(
+        self,
+        *,
+        object: str | None = None,
+        allowed: bool | None = None,
+        reason: str | None = None,
+        user: Principal | str | None = None,
+        tenant: str | None = None,
+        session: str | None = None,
+        agent: str | None = None,
+        tool: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        before: str | None = None,
+        limit: int | None = 20,
+    ) -> list[search.FoundCall]:
+        """The calls, allowed and denied, that match all that is given, newest first.
+
+        `before` is the last `cursor` of the page before. With `limit=None` there is only one page.
+        """
+        query = search.Query(
+            user, tenant, session, agent, tool, since, until, allowed=allowed, object=object, reason=reason
+        )
+        return await search.calls(self._owner.log, query, before, limit)
+
+    async def view(self, run_id: str | os.PathLike[str]) -> str:
+        """A run, or the exported file at a `Path`, as the HTML of one self-contained page."""
+        return await anyio.to_thread.run_sync(page, await self._recording(run_id, messages=True))
+
+    async def offers(self, user: Principal) -> offers.Offers:
+        """What each agent would be offered in this user's run, and why the rest would be hidden."""
+        return await offers.offers(self._owner.services, user)
+
+    async def verify(
+        self,
+        run_id: str | os.PathLike[str] | None = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        keys: KeyChoice = None,
+    ) -> Report:
+        """Check that the whole log, one run or the exported file at a `Path` is as it was written.
+
+        `checkpoint` is the text of one or more, or their file. `keys` replaces this orchestrator's own
+        with public keys kept elsewhere or, given as "log", with those that the log has published.
+        """
+        if isinstance(run_id, os.PathLike):
+            return await anyio.to_thread.run_sync(verify_file, run_id, keys, checkpoint)
+        return await verify(self._owner.log, run_id, keys, checkpoint)
+
+    async def checkpoint(self) -> str:
+        """A signed line to keep elsewhere. With it, `verify` finds what was deleted or rolled back."""
+        return str(await checkpoint.take(self._owner.log))
+
+    async def erase(
+        self,
+        *,
+        user: Principal | str | None = None,
+        tenant: str | None = None,
+        older_than: timedelta | datetime | None = None,
+        dry_run: bool = False,
+        confirm: Callable[[erase.Erasure], bool] | None = None,
+    ) -> erase.Erasure:
+        """Erase the finished sessions and runs that match all that is given. This can't be undone.
+
+        `confirm` is shown exactly what will go, and has to return True.
+        """
+        return await erase.erase_matching(
+            self._owner.log, user=user, tenant=tenant, older_than=older_than, dry_run=dry_run, confirm=confirm
+        )
+
     async def replay(self, source: str | os.PathLike[str], against_code: bool = False) -> Replay:
         """Derive a run's decisions again, and compare. An exported file needs no open orchestrator."""
-        recording = await self._recording(source)
+        recording = await self._recording(await self._run_or_path(source), despite_seal=True)
         if not against_code:
-            return replay(recording)
+            return await replay_run(recording, None)
+        self._require_agents("replay against its code")
         async with self._code() as code:
-            return await replay_against(recording, code)
+            return await replay_run(recording, code)
 
     async def what_if(
         self,
@@ -313,25 +401,43 @@ class Orchestrator:
                 search.Query(tenant=tenant, since=since),
             )
             if source is not None:
-                return what_if(await self._recording(source), changes)
+                return what_if(await self._recording(await self._run_or_path(source)), changes)
             log = self._owner.log
             return await Sweep(log, search.run_ids(log, query), changes).what_if(strict=True)
 
     async def export(
-        self, run_id: str, path: str | os.PathLike[str], *, model: str | Path | None = None
+        self,
+        run_id: str,
+        path: str | os.PathLike[str],
+        *,
+        model: str | Path | None = None,
+        add: Iterable[TupleLike] = (),
+        remove: Iterable[TupleLike] = (),
     ) -> None:
-        """Write a run to one signed file, with enough of the graph for today's code and for `model`."""
+        """Write a run to one signed file, with enough of the graph for today's code and the changes given."""
         async with self._code() as code:
-            await export(self._owner.log, run_id, Path(path), [Changes(code), Changes(code, model)])
+            await export(
+                self._owner.log, run_id, Path(path), [Changes(code), Changes(code, model, add, remove)]
+            )
 
-    async def _recording(self, source: str | os.PathLike[str]) -> Recording:
-        if is_file(source):
-            return read_export(source).recording
-        return await Recording.load(self._owner.log, os.fspath(source))
+    async def _run_or_path(self, source: str | os.PathLike[str]) -> str | Path:
+        return await run_or_path(source, self._owner.log if self._opened else None)
+
+    async def _recording(
+        self, source: str | os.PathLike[str], *, messages: bool = False, despite_seal: bool = False
+    ) -> Recording:
+        if isinstance(source, os.PathLike):
+            return await anyio.to_thread.run_sync(read_recording, source)
+        return await Recording.load(
+            self._owner.log, checked_id(source), messages=messages, despite_seal=despite_seal
+        )
 
     @asynccontextmanager
-    async def _code(self) -> AsyncIterator[Code]:
-        if self._opened:
+    async def _code(self) -> AsyncIterator[Code | None]:
+        """Today's code. Without an agent there is none, and runs are judged by the code that they had."""
+        if not self._setup.agents:
+            yield None
+        elif self._opened:
             services = self._owner.services
             yield Code.of(services.toolkit, services.catalogue, services.tenants.model)
         else:
@@ -343,3 +449,24 @@ class Orchestrator:
         keys = (await self._owner.services.write_access()).keys
         keys.refresh()
         return keys.jwks()
+
+
+# What the command line needs beyond the public API. None of it is exported.
+
+
+def setup_of(app: Orchestrator) -> Setup:
+    return app._setup
+
+
+def replace_setup(app: Orchestrator, setup: Setup) -> None:
+    """For `--db` and `--keys`, before the orchestrator is opened."""
+    app._setup = setup
+
+
+def code_of(app: Orchestrator) -> AbstractAsyncContextManager[Code | None]:
+    return app._code()
+
+
+def dispatcher_of(app: Orchestrator) -> Dispatcher[Any]:
+    """An open orchestrator's, and through it the log and the services."""
+    return app._owner

@@ -1,13 +1,14 @@
-"""The `counterfoil` command.
+"""The `counterfoil` command. Each noun has one file, which parses its flags and prints.
 
-`commands/NOUN.py` declares commands and their flags, and is all that `--help` loads. `NOUN.py` does their
-work, and is imported when one of them runs. `options`, `sources` and `output` are shared.
+`--help` loads all of these files, so they import the library and Rich only inside functions.
 """
 
-from importlib import import_module
 from typing import Annotated
 
 import typer
+
+from counterfoil.orchestrator.cli import control, demo, keys, log, relations, replay, runs, tools, worker
+from counterfoil.orchestrator.cli.commands import show as show_commands
 
 app = typer.Typer(
     help="Run, inspect and replay teams of AI agents.",
@@ -16,9 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # a traceback's locals could hold keys
     rich_markup_mode=None,
 )
-# By name, since `from commands import keys` would hide this package's own `keys`.
-for noun in "demo", "runs", "show", "replay", "control", "log", "tools", "keys", "relations", "worker":
-    app.add_typer(import_module(f"{__name__}.commands.{noun}").commands)
+for noun in demo, runs, show_commands, replay, control, log, tools, keys, relations, worker:
+    app.add_typer(noun.commands)
 
 
 def _print_version(asked: bool) -> None:

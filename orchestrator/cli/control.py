@@ -1,129 +1,198 @@
-"""Answering, stopping and resuming runs from the shell, under the same rules as in Python."""
+"""`counterfoil approvals`, `approve`, `reject`, `revoke`, `cancel` and `resume`."""
 
 import shlex
-from contextlib import AsyncExitStack
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
-from counterfoil.credentials import Principal
-from counterfoil.orchestrator.cli.options import Place
+import typer
+from typer import Argument, Option
+
+from counterfoil.orchestrator.cli.options import (
+    APP,
+    App,
+    Db,
+    Json,
+    KeyFile,
+    Permissions,
+    Place,
+    RunId,
+    Tenant,
+    command,
+)
 from counterfoil.orchestrator.cli.output import print_json, say, when
-from counterfoil.orchestrator.cli.sources import application, checking_keys, find_run, log_of, open_log
-from counterfoil.orchestrator.core.related import moment
-from counterfoil.orchestrator.core.state import CallState, State
+from counterfoil.orchestrator.cli.sources import application, find_run, log_of, without_agents
 from counterfoil.orchestrator.errors import BadRequest, Forbidden
-from counterfoil.orchestrator.log.journal import Journal
-from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.operations.words import compact, count, signature
-from counterfoil.orchestrator.run import Run, describe
-from counterfoil.orchestrator.runtime import commands, recovery
-from counterfoil.orchestrator.runtime.services import Services
+
+if TYPE_CHECKING:
+    from counterfoil.credentials import Principal
+    from counterfoil.orchestrator import Orchestrator, Run
+    from counterfoil.orchestrator.operations.approvals import Waiting
+
+commands = typer.Typer()
+
+CallId = Annotated[str, Argument(metavar="CALL", help="The waiting call, as `approvals` lists it.")]
+Grant = Annotated[str, Argument(metavar="[GRANT]", help="As `show` lists it, such as g2. The root is g1.")]
+Approver = Annotated[str, Option(metavar="USER", help="Who answers. The signing key vouches for it.")]
+By = Annotated[str | None, Option(metavar="USER", help="Who does this. Recorded, not checked.")]
+Reason = Annotated[str, Option(metavar="TEXT", help="Why. Recorded, and the model is told a rejection's.")]
+After = Annotated[str | None, Option(metavar="RUN/CALL", help="The next page: those after this call.")]
+Limit = Annotated[int | None, Option(min=1, metavar="N", help="The most to list. By default all.")]
 
 
-class Approver(NamedTuple):
-    id: str
-    permissions: list[str]
-    tenant: str | None
+@commands.command()
+@command
+async def approvals(
+    by: Annotated[str | None, Option(metavar="USER", help="Only those that this user may answer.")] = None,
+    permissions: Permissions = None,
+    tenant: Tenant = None,
+    after: After = None,
+    limit: Limit = None,
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+    json: Json = False,
+) -> None:
+    """List the calls that wait for an approval."""
+    from counterfoil.orchestrator.app import dispatcher_of
+    from counterfoil.orchestrator.operations.approvals import waiting_calls
 
-    def principal(self, state: State, services: Services | None) -> Principal:
-        if self.permissions and services and services.host.source:
-            raise BadRequest(
-                "This application's permission source says what users hold. Leave --permission out."
-            )
-        return Principal(self.id, self.permissions, state.tenant if self.tenant is None else self.tenant)
-
-
-async def approvals(place: Place, by: Approver | None, tenant: str | None, *, json: bool) -> None:
-    found = []
-    async with AsyncExitStack() as stack:
-        setup = application(place)._setup if place.app else None
-        log = await stack.enter_async_context(log_of(setup) if setup else open_log(place))
-        keys = await checking_keys(log)
-        services = await replace(setup, keys=keys).services(stack) if setup and by else None
-        log = services.log if services else Log(log.store, keys, log.now)
-        labels = [] if tenant is None else [("tenant", tenant)]
-        async for journal in recovery.unfinished(log, [*labels, ("had", "approval")]):
-            approver = by and by.principal(journal.state, services)
-            for call in journal.state.waiting.values():
-                if (call.expires_at or 0) > journal.now() and (
-                    approver is None or await commands.may_answer(services, journal, call, approver)
-                ):
-                    found.append(_request(journal, call))
+    if permissions and by is None:
+        raise typer.BadParameter("--permission says what the user in --by holds. Give that too.")
+    place = Place(db, keys, app)
+    async with without_agents(place) if by is None else application(place) as opened:
+        approver = None if by is None else _approver(opened, by, permissions, "default")
+        services = dispatcher_of(opened).services
+        found = await waiting_calls(services, tenant, approver, after, limit and limit + 1)
+    page = [_request_json(waiting) for waiting in found[:limit]]
     if json:
-        print_json(found)
+        print_json(page)
         return
-    for request in found:
+    for request in page:
         say(f"{request['run']} {request['call']}", "bold")
         say(f"  {signature(request['tool'], request['arguments'])}")
         say(f"  by {request['agent']} for {request['user'] or 'no user'}, tenant {request['tenant']}")
         say(f"  needs {' and '.join([request['permission'], *request['relations']])}")
         say(f"  expires {when(request['expires_at'])}")
         say()
-    say(f"{count(len(found), 'call')} waiting{f' for {by.id}' if by else ''}.")
-    if found:
+    say(f"{count(len(page), 'call')} waiting{f' for {by}' if by else ''}.")
+    if page:
         say("Answer with: counterfoil approve|reject RUN CALL --by USER --permission NAME", "dim")
+    if len(found) > len(page):
+        say(f"More: add --after {page[-1]['run']}/{page[-1]['call']}", "dim", stderr=True)
 
 
-def _request(journal: Journal, call: CallState) -> dict[str, Any]:
-    state, rule = journal.state, journal.catalogue.tools[call.tool].approval
-    assert rule
+def _request_json(waiting: "Waiting") -> dict[str, Any]:
+    call, rule = waiting
     return {
-        "run": state.id,
+        "run": call.run_id,
         "call": call.id,
-        "tenant": state.tenant,
-        "user": state.request.user and state.request.user.id,
-        "agent": call.agent.name,
+        "tenant": call.user.tenant if call.user else "default",
+        "user": call.user and call.user.id,
+        "agent": call.agent,
         "tool": call.tool,
-        "arguments": call.arguments or {},
+        "arguments": call.arguments,
         "permission": rule.permission,
         "relations": [f"{need.relation} of {need.object}" for need in rule.requires],
-        "expires_at": moment(call.expires_at or 0),
+        "expires_at": call.expires_at,
     }
 
 
-async def answer(place: Place, run: str, call_id: str, by: Approver, reason: str, *, approved: bool) -> None:
-    async with AsyncExitStack() as stack:
-        app = await stack.enter_async_context(application(place, write=True)) if place.app else None
-        services = app._owner.services if app else None
-        log = services.log if services else await stack.enter_async_context(open_log(place, write=True))
-        journal = await Journal.load(log, await find_run(log, run))
-        run_id, approver = journal.state.id, by.principal(journal.state, services)
+def _approver(app: "Orchestrator", user: str, permissions: list[str] | None, tenant: str) -> "Principal":
+    from counterfoil.credentials import Principal
+    from counterfoil.orchestrator.app import setup_of
+
+    if permissions and setup_of(app).permission_source:
+        raise BadRequest("This application's permission source says what users hold. Leave --permission out.")
+    return Principal(user, permissions or [], tenant)
+
+
+@commands.command("reject", help="Refuse one waiting call.")
+@commands.command("approve", help="Let one waiting call run.")
+@command
+async def answer(
+    context: typer.Context,
+    run: RunId,
+    call: CallId,
+    by: Approver,
+    permissions: Permissions = None,
+    tenant: Tenant = None,
+    reason: Reason = "",
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+) -> None:
+    approved = context.info_name == "approve"
+    async with application(Place(db, keys, app), write=True) as opened:
+        waiting = await opened.get(await find_run(log_of(opened), run))
+        if tenant is None:
+            tenant = waiting.user.tenant if waiting.user else "default"
+        reply = opened.approve if approved else opened.reject
         try:
-            journal = await commands.answer(
-                log, services, run_id, call_id, approver, approved=approved, reason=reason
+            answered = await reply(
+                waiting.id, call, by=_approver(opened, by, permissions, tenant), reason=reason
             )
         except Forbidden as error:
             if not app:
                 error.add_note("Without --app, only --permission and the log's own tuples count.")
             raise
-        if app:
-            await app._owner.notify(journal)
-    call = journal.state.calls[call_id]
-    say(f"{'Approved' if approved else 'Rejected'} {signature(call.tool, call.arguments or {})}.")
-    _say_status(journal.state, place.app)
+    spelled = {pending.id: signature(pending.tool, pending.arguments) for pending in waiting.pending}
+    say(f"{'Approved' if approved else 'Rejected'} {spelled.get(call, call)}.")
+    _say_status(answered, app)
 
 
-async def revoke(place: Place, run: str, grant: str, by: str | None, reason: str) -> None:
-    async with open_log(place, write=True) as log:
-        state = (await commands.revoke(log, await find_run(log, run), grant, _user(by), reason)).state
-    if (agent := state.agents.get(grant)) and agent.ending:
-        outcome = "is revoked" if agent.ending.reason == "revoked" else "had already ended"
-        say(f"Grant {grant} of {agent.name} {outcome}.")
-    _say_status(state, place.app)
+@commands.command()
+@command
+async def revoke(
+    run: RunId,
+    grant: Grant = "g1",
+    by: By = None,
+    reason: Reason = "",
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+) -> None:
+    """Stop one agent and all below it."""
+    from counterfoil.orchestrator.events import AgentEnded
+
+    async with without_agents(Place(db, keys, app), write=True) as opened:
+        revoked = await opened.revoke(await find_run(log_of(opened), run), grant, by=_user(by), reason=reason)
+    agents = {issued.id: issued.agent for issued in revoked.grants}
+    for event in revoked.events:
+        if isinstance(event, AgentEnded) and event.grant == grant:
+            outcome = "is revoked" if event.reason == "revoked" else "had already ended"
+            say(f"Grant {grant} of {agents[grant]} {outcome}.")
+    _say_status(revoked, app)
 
 
-async def cancel(place: Place, run: str, by: str | None, reason: str) -> None:
-    async with open_log(place, write=True) as log:
-        journal = await commands.cancel(log, await find_run(log, run), _user(by), reason)
-    ended = describe(journal.state, (), {})
+@commands.command()
+@command
+async def cancel(
+    run: RunId, by: By = None, reason: Reason = "", db: Db = None, keys: KeyFile = None, app: App = None
+) -> None:
+    """End a run, whichever process drives it."""
+    async with without_agents(Place(db, keys, app), write=True) as opened:
+        ended = await opened.cancel(await find_run(log_of(opened), run), by=_user(by), reason=reason)
     say(f"Run {ended.id} {'is' if ended.status == 'cancelled' else 'had already'} {ended.status}.")
     _say_unknown(ended)
 
 
-async def resume(place: Place, run: str | None) -> bool:
-    """Without `run`, all that can move. Gives whether none failed."""
-    async with application(place, write=True, itself=True) as app:
-        runs = await app.recover() if run is None else [await app.resume(await find_run(app._owner.log, run))]
+@commands.command()
+@command
+async def resume(
+    app: Annotated[str, Option(metavar="MODULE:NAME", help=APP)],
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="A run's id, or the start of it.")] = None,
+    all: Annotated[bool, Option("--all", help="Every run that can move and has no driver.")] = False,
+    db: Db = None,
+    keys: KeyFile = None,
+) -> bool:
+    """Carry on a run after an approval or a crash. Exits 1 if it fails."""
+    if all == (run is not None):
+        raise typer.BadParameter("give either a run or --all.")
+    async with application(Place(db, keys, app), write=True, itself=True) as opened:
+        if run is None:
+            runs = await opened.recover()
+        else:
+            runs = [await opened.resume(await find_run(log_of(opened), run))]
     for moved in runs:
         elsewhere = ", driven by another process" if moved.status in ("queued", "running") else ""
         say(f"Run {moved.id}: {moved.status}{elsewhere}", "bold")
@@ -134,19 +203,21 @@ async def resume(place: Place, run: str | None) -> bool:
         _say_unknown(moved)
     if not runs:
         say("No run is waiting for a driver.")
-    return all(moved.status != "failed" for moved in runs)
+    return not any(moved.status == "failed" for moved in runs)
 
 
-def _user(by: str | None) -> str | None:
-    return None if by is None else Principal(by).id
+def _user(by: str | None) -> "Principal | None":
+    from counterfoil.credentials import Principal
+
+    return None if by is None else Principal(by)
 
 
-def _say_status(state: State, app: str | None) -> None:
-    say(f"Run {state.id} is {state.status}.")
-    if state.status == "queued":
-        say(f"To carry it on: counterfoil resume {state.id} --app {shlex.quote(app or 'MODULE:NAME')}", "dim")
+def _say_status(run: "Run", app: str | None) -> None:
+    say(f"Run {run.id} is {run.status}.")
+    if run.status == "queued":
+        say(f"To carry it on: counterfoil resume {run.id} --app {shlex.quote(app or 'MODULE:NAME')}", "dim")
 
 
-def _say_unknown(run: Run) -> None:
+def _say_unknown(run: "Run") -> None:
     for call in run.unknown:
         say(f"  Outcome unknown, so check it: {call.id} {signature(call.tool, call.arguments)}", "yellow")

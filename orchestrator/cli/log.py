@@ -1,22 +1,43 @@
-"""Looking after the log as a whole: verifying it, taking checkpoints, erasing and copying."""
+"""`counterfoil verify`, `checkpoint`, `erase` and `copy`."""
 
-from pathlib import Path
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from counterfoil import store as db
-from counterfoil.credentials import Keys
-from counterfoil.orchestrator.cli.options import Place, instant, span
+import typer
+from typer import Argument, Option
+
+from counterfoil.orchestrator.cli.options import (
+    App,
+    Db,
+    Json,
+    Jwks,
+    KeyFile,
+    Place,
+    Tenant,
+    User,
+    Yes,
+    command,
+    instant,
+    span,
+)
 from counterfoil.orchestrator.cli.output import confirm, print_json, print_rows, progress, say, when
-from counterfoil.orchestrator.cli.sources import checking_keys, find_run, open_log, public_keys
-from counterfoil.orchestrator.core.related import moment
+from counterfoil.orchestrator.cli.sources import application, log_of, run_or_file, without_agents
 from counterfoil.orchestrator.errors import BadRequest
-from counterfoil.orchestrator.log.log import Log
-from counterfoil.orchestrator.operations import erase as erasing
-from counterfoil.orchestrator.operations import verify as verifying
-from counterfoil.orchestrator.operations.checkpoint import PREFIX, Checkpoint, take
-from counterfoil.orchestrator.operations.export import DamagedExport, is_file, read_export
 from counterfoil.orchestrator.operations.words import count
 
-SHOWN = 20
+if TYPE_CHECKING:
+    from counterfoil.credentials import Keys
+    from counterfoil.orchestrator.operations.erase import Erasure
+    from counterfoil.orchestrator.operations.verify import Report
+
+commands = typer.Typer()
+
+Source = Annotated[str | None, Argument(metavar="[RUN]", help="Only this run, or an exported file.")]
+Kept = Annotated[str | None, Option(metavar="TEXT|FILE", help="What `checkpoint` printed, once or often.")]
+Age = Annotated[str | None, Option(metavar="TIME", help="With no event for this long (90d), or since then.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only list them. Needs no key.")]
+
+SHOWN_BEFORE_ERASING = 20
 LEFT = """\
 This leaves:
   - tuples and loans, with all their history
@@ -24,145 +45,156 @@ This leaves:
   - whatever other users' runs hold, such as an approver's id and reason
   - each erased run's id, time of creation, length and hash, and a hash of each session's name
   - backups, copies, exports, and whatever tools and model providers were sent"""
-POSTGRES = "  - old bytes in PostgreSQL's data files (until VACUUM FULL), its WAL and its replicas"
+LEFT_IN_POSTGRES = "  - old bytes in PostgreSQL's data files (until VACUUM FULL), its WAL and its replicas"
 
 
-async def verify(place: Place, run: str | None, jwks: Path | None, given: str | None, *, json: bool) -> bool:
-    keys = None if jwks is None else public_keys(jwks)
-    if run is not None and is_file(run):
-        if given is not None:
-            raise BadRequest("A checkpoint covers a database, not an exported file.")
-        return _verify_file(run, keys, json=json)
-    kept = [] if given is None else _checkpoints(given)
-    async with open_log(place) as log:
-        run_id = None if run is None else await find_run(log, run)
-        found = await verifying.verify(log.store, keys, run_id=run_id, checkpoints=kept)
-    problems, newest = len(found.findings) + found.more, max((line.number for line in kept), default=None)
+@commands.command()
+@command
+async def verify(
+    run: Source = None, jwks: Jwks = None, checkpoint: Kept = None, db: Db = None, json: Json = False
+) -> bool:
+    """Check that the log is as it was written. Takes public keys alone, and exits 1 if it is not."""
+    from counterfoil.orchestrator.operations.keys import read_key_set
+
+    keys: Keys | Literal["log"] = read_key_set(jwks) if jwks else "log"
+    app = application(Place(db))
+    if run is None:
+        async with app:
+            _print_log_report(report := await app.verify(checkpoint=checkpoint, keys=keys), json=json)
+        return report.ok
+    async with run_or_file(app, run) as source:
+        report = await app.verify(source, checkpoint=checkpoint, keys=keys)
+    if isinstance(source, str):
+        _print_log_report(report, json=json)
+    else:
+        _print_file_report(report, json=json)
+    return report.ok
+
+
+def _print_log_report(report: "Report", *, json: bool) -> None:
+    problems = len(report.findings) + report.more
     if json:
-        verdict = {"ok": not problems, "keys": "outside" if keys else "log", "checkpoint": newest}
-        counts = {"streams": found.streams, "events": found.events, "problems": problems}
-        print_json({**verdict, **counts, "findings": [finding._asdict() for finding in found.findings]})
-        return not problems
-    for stream, seq, problem in found.findings:
+        verdict = {"ok": report.ok, "keys": report.keys, "checkpoint": report.checkpoint}
+        counts = {"streams": report.streams, "events": report.events, "problems": problems}
+        print_json({**verdict, **counts, "findings": [finding._asdict() for finding in report.findings]})
+        return
+    for stream, seq, problem in report.findings:
         say(f"{stream}, event {seq}: {problem}.", "red")
-    if found.more:
-        say(f"… and {found.more:,} more.", "red")
-    runs = count(found.streams["run"], "run")
-    if erased := found.streams["erased"]:
+    if report.more:
+        say(f"… and {report.more:,} more.", "red")
+    runs = count(report.streams["run"], "run")
+    if erased := report.streams["erased"]:
         runs += f", {erased:,} more erased"
-    checked = f"{count(found.events, 'event')} in {count(found.streams.total(), 'stream')} ({runs})"
+    checked = f"{count(report.events, 'event')} in {count(report.streams.total(), 'stream')} ({runs})"
     if problems:
         say(f"Not verified: {count(problems, 'problem')} among {checked}.", "bold red")
-        return False
+        return
     say(f"Verified {checked}.", "bold green")
-    if newest:
-        say(f"Nothing that checkpoint {newest} saw is gone, but for sealed erasures.")
-    if not keys:
-        _own_keys("log")
-    if not newest:
+    if report.checkpoint:
+        say(f"Nothing that checkpoint {report.checkpoint} saw is gone, but for sealed erasures.")
+    _warn_of_own_keys(report)
+    if not report.checkpoint:
         say("Without --checkpoint, a deleted run or a rollback can go unseen.", "yellow")
-    return True
 
 
-def _verify_file(path: str, keys: Keys | None, *, json: bool) -> bool:
-    basis = "outside" if keys else "file"
-    try:
-        found = read_export(path, keys)
-    except DamagedExport as error:
-        if json:
-            print_json({"ok": False, "keys": basis, "problem": str(error)})
-        else:
-            say(f"Not verified: {error}", "bold red")
-        return False
-    run, head = found.recording.run_id, found.head
-    if json:
-        origin = {"key": found.key, "store": found.store, "run": run}
-        print_json({"ok": True, "keys": basis, **origin, "events": head.seq, "hash": head.hash.hex()})
+def _print_file_report(report: "Report", *, json: bool) -> None:
+    origin, verdict = report.origin, {"ok": report.ok, "keys": report.keys}
+    if origin and json:
+        print_json({**verdict, **origin._asdict(), "events": report.events})
+    elif origin:
+        events = count(report.events, "event")
+        say(f"Verified {events} of run {origin.run}, signed by key {origin.key}.", "bold green")
+        _warn_of_own_keys(report)
+    elif json:
+        print_json({**verdict, "problem": report.findings[0].problem})
     else:
-        say(f"Verified {count(head.seq, 'event')} of run {run}, signed by key {found.key}.", "bold green")
-        if not keys:
-            _own_keys("file")
-    return True
+        say(f"Not verified: {report.findings[0].problem}", "bold red")
 
 
-def _own_keys(source: str) -> None:
-    say(
-        f"The keys came from the {source} itself, which proves less: whoever can edit it could have", "yellow"
-    )
-    say("added a key and sealed it all again. Give --jwks with public keys kept elsewhere.", "yellow")
+def _warn_of_own_keys(report: "Report") -> None:
+    if report.keys != "outside":
+        source = f"The keys came from the {report.keys} itself"
+        say(f"{source}, which proves less: whoever can edit it could have", "yellow")
+        say("added a key and sealed it all again. Give --jwks with public keys kept elsewhere.", "yellow")
 
 
-def _checkpoints(given: str) -> list[Checkpoint]:
-    """One line, or a file of any number of them."""
-    if given.strip().startswith(PREFIX):
-        return [Checkpoint.parse(given)]
-    try:
-        lines = Path(given).read_text("utf-8-sig").split()
-    except OSError as error:
-        raise BadRequest(f"--checkpoint is neither a checkpoint nor a file ({error.strerror}).") from None
-    except UnicodeError:
-        raise BadRequest(f"{given} is not UTF-8 text. Save it as that.") from None
-    if not lines:
-        raise BadRequest(f"{given} is empty. It should hold what `counterfoil checkpoint` printed.")
-    return [Checkpoint.parse(line) for line in lines]
+@commands.command()
+@command
+async def checkpoint(db: Db = None, keys: KeyFile = None, app: App = None) -> None:
+    """Print a signed line to keep elsewhere. With it, `verify` finds what was deleted or rolled back."""
+    async with without_agents(Place(db, keys, app), write=True) as opened:
+        print(await opened.checkpoint())
 
 
-async def checkpoint(place: Place) -> None:
-    async with open_log(place, write=True) as log:
-        print(await take(log))
-
-
+@commands.command()
+@command
 async def erase(
-    place: Place, user: str | None, tenant: str | None, older_than: str | None, *, dry_run: bool, yes: bool
+    user: User = None,
+    tenant: Tenant = None,
+    older_than: Age = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
 ) -> bool:
-    """Gives whether all that was selected could go."""
+    """Erase finished sessions and runs. A session goes whole. Exits 1 if some had to stay."""
     if user is None and tenant is None and older_than is None:
         raise BadRequest("Say what to erase: --user, --tenant or --older-than. Several must all hold.")
-    if older_than and span(older_than) is not None and older_than.strip().endswith("m"):
+    age = None if older_than is None else _age(older_than)
+    async with without_agents(Place(db, keys, app), write=not dry_run) as opened:
+        store = log_of(opened).store
+
+        def ask(planned: "Erasure") -> bool:
+            _print_groups(planned, SHOWN_BEFORE_ERASING)
+            idle = f", with no event since {when(planned.idle_since)}" if planned.idle_since else ""
+            confirm(f"Erase {_total(planned)} from {store.location}{idle}? This can't be undone.", yes=yes)
+            return True
+
+        erasure = await opened.erase(user=user, tenant=tenant, older_than=age, dry_run=dry_run, confirm=ask)
+    if dry_run:
+        _print_groups(erasure, None)
+    say(f"{'Would erase' if dry_run else 'Erased'} {_total(erasure)}.")
+    for run, why in erasure.kept:
+        say(f"Kept {run}, because {why.rstrip('.')}.", "yellow")
+    print(LEFT if store.path else f"{LEFT}\n{LEFT_IN_POSTGRES}")
+    return not erasure.kept
+
+
+def _age(text: str) -> timedelta | datetime:
+    if (length := span(text)) is None:
+        return instant(text, datetime.now(UTC))
+    if text.strip().endswith("m"):
         raise BadRequest("Here m could be taken for months or minutes. Write days or hours, such as 180d.")
-    async with open_log(place, write=not dry_run) as log:
-        before = None if older_than is None else instant(older_than, moment(log.now()))
-        if dry_run:
-            log = Log(log.store, await checking_keys(log), log.now)
-        else:
-            await log.streams.signer(log.now())
-        found = await erasing.plan(log, user=user, tenant=tenant, before=before)
-        _list(found, None if dry_run else SHOWN)
-        if dry_run:
-            say(f"Would erase {_sum(found)}.")
-        else:
-            if found.groups:
-                age = f", with no event since {when(before)}" if before else ""
-                confirm(f"Erase {_sum(found)} from {log.store.location}{age}? This can't be undone.", yes=yes)
-            found = await erasing.erase(log, found)
-            say(f"Erased {_sum(found)}.")
-        for run, why in found.kept:
-            say(f"Kept {run}, because {why.rstrip('.')}.", "yellow")
-        if not dry_run:
-            try:
-                await log.store.scrub()  # even after erasing nothing, to finish what was interrupted
-            except db.StoreError as error:
-                error.add_note("The runs are erased, but their bytes may remain. Run this command again.")
-                raise
-        print(LEFT if log.store.path else f"{LEFT}\n{POSTGRES}")
-    return not found.kept
+    return length
 
 
-def _sum(found: erasing.Plan) -> str:
-    runs = count(sum(len(group.runs) for group in found.groups), "run")
-    sessions = sum(group.session is not None for group in found.groups)
+def _total(erasure: "Erasure") -> str:
+    runs = count(len(erasure.runs), "run")
+    sessions = sum(group.session is not None for group in erasure.groups)
     return f"{runs} and {count(sessions, 'session')}" if sessions else runs
 
 
-def _list(found: erasing.Plan, most: int | None) -> None:
-    if groups := found.groups[:most]:
+def _print_groups(erasure: "Erasure", most: int | None) -> None:
+    if groups := erasure.groups[:most]:
         rows = ((g.runs[-1], len(g.runs), g.user or "", g.tenant, g.session or "") for g in groups)
         print_rows(["LAST RUN", "RUNS", "USER", "TENANT", "SESSION"], rows)
-    if more := len(found.groups) - len(groups):
+    if more := len(erasure.groups) - len(groups):
         say(f"… and {more:,} more, which --dry-run lists.")
 
 
-async def copy(source: str, target: str) -> None:
+@commands.command(context_settings={"allow_extra_args": True})
+@command
+async def copy(
+    context: typer.Context,
+    source: Annotated[str, Argument(metavar="SOURCE", help="A SQLite file or a PostgreSQL URL.")],
+    target: Annotated[str, Argument(metavar="TARGET", help="A new or empty store, of either kind.")],
+) -> None:
+    """Copy a store as it is now, with every hash and seal intact. The source is only read."""
+    from counterfoil import store as db
+
+    if context.args:  # the parser's own complaint would repeat them, password and all
+        raise typer.BadParameter("give one source and one target. Quote a URL or a path that holds spaces.")
     origin, destination = db.Store(source, read_only=True), db.Store(target)
     if destination.location == ":memory:":
         raise BadRequest("A copy in memory would be gone at once. Give a file or a PostgreSQL URL.")

@@ -10,6 +10,8 @@ from typing import Annotated, Any, NamedTuple, ParamSpec
 import typer
 from typer import Argument, Option
 
+from counterfoil.orchestrator.cli.output import complain, guard_terminal, printing_notices
+
 P = ParamSpec("P")
 DEFAULT_DB = "counterfoil.db"
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -87,18 +89,29 @@ def command(work: Callable[P, Coroutine[Any, Any, bool | None]]) -> Callable[P, 
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
         import asyncio
 
-        from counterfoil.orchestrator.cli.output import complain, guard_terminal
-        from counterfoil.orchestrator.cli.sources import REFUSALS
-
         guard_terminal()
         try:
-            fine = asyncio.run(work(*args, **kwargs))
+            with printing_notices():
+                fine = asyncio.run(work(*args, **kwargs))
         except BrokenPipeError:
             raise  # Typer ends quietly, as `| head` expects
-        except REFUSALS as error:
+        except _refusals() as error:
             complain(error)
             raise typer.Exit(2) from None
         if fine is False:
             raise typer.Exit(1)
 
     return run
+
+
+def _refusals() -> tuple[type[Exception], ...]:
+    from pydantic import ValidationError
+
+    from counterfoil.agents import DefinitionError
+    from counterfoil.credentials import CredentialsError
+    from counterfoil.orchestrator import CounterfoilError
+    from counterfoil.relations import RelationError
+    from counterfoil.store import StoreError
+
+    ours = CounterfoilError, CredentialsError, DefinitionError, RelationError, StoreError
+    return *ours, OSError, ValidationError

@@ -1,137 +1,97 @@
-"""Loading, asking and testing a tenant's relation graph."""
+"""`counterfoil relations`."""
 
-import json
 from collections.abc import Callable
 from dataclasses import asdict
-from datetime import datetime
+from datetime import UTC, datetime
+from json import loads
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
-from counterfoil.credentials import Principal
-from counterfoil.orchestrator.cli.options import Place, instant
+import typer
+from typer import Argument, Option
+
+from counterfoil.orchestrator.cli.options import App, Db, Json, KeyFile, Place, command, instant
 from counterfoil.orchestrator.cli.output import complain, print_json, print_lines, progress, safe, say
-from counterfoil.orchestrator.cli.sources import application, log_of, open_log
-from counterfoil.orchestrator.core.related import moment
-from counterfoil.orchestrator.errors import BadRequest, NotFound
-from counterfoil.orchestrator.log.codec import decode
-from counterfoil.orchestrator.log.log import Log
-from counterfoil.orchestrator.log.records import RELATIONS, RelationsChanged
+from counterfoil.orchestrator.cli.sources import application, open_log
+from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.operations.words import compact, count
-from counterfoil.orchestrator.runtime.relations import Tenants
-from counterfoil.relations import Graph, RelationError
-from counterfoil.relations.changes import Change, read_model
-from counterfoil.relations.files import load_files, run_tests
-from counterfoil.relations.snapshot import Snapshot
 
-Loan = tuple[str, str, str, str]
+if TYPE_CHECKING:
+    from counterfoil.relations import Graph
+    from counterfoil.relations.changes import Change
+    from counterfoil.relations.snapshot import Snapshot
 
+commands = typer.Typer()
+group = typer.Typer(help="Load, ask and test a tenant's relation graph.", no_args_is_help=True)
+commands.add_typer(group, name="relations")
 
-async def _change(
-    place: Place, name: str, plan: Callable[[Graph, datetime], Change], *, has_model: bool = False
-) -> tuple[Change, int]:
-    """Only a model can be the first thing in a database or a tenant."""
-    name, planned = _tenant(name), Change()
-    setup = application(place, write=True, create=True)._setup if place.app else None
-    model = read_model(setup.relation_model) if setup and setup.relation_model is not None else None
-    async with log_of(setup, create=True) if setup else open_log(place, write=True, create=has_model) as log:
-        tenant, now = await Tenants(log, model).use(name), log.now()
-        if not await tenant.refresh() and not has_model:
-            raise await _no_model(log, name)
-
-        def remembered(graph: Graph) -> Change:
-            nonlocal planned
-            return (planned := plan(graph, moment(now)))
-
-        revision = await tenant.change(remembered, now)
-    return planned, revision
+Tenant = Annotated[str, Option(metavar="NAME", help="Whose graph.")]
+Lender = Annotated[str, Argument(metavar="LENDER")]
+Borrower = Annotated[str, Argument(metavar="BORROWER")]
+Relation = Annotated[str, Argument(metavar="RELATION")]
+Object = Annotated[str, Argument(metavar="OBJECT")]
+At = Annotated[str | None, Option(metavar="REVISION|TIME", help="Answer as the graph did then.")]
+Params = Annotated[str, Option(metavar="JSON", help="Values for the model's conditions.")]
 
 
-def _tenant(name: str) -> str:
-    return Principal("user:any", tenant=name).tenant
+@group.command()
+@command
+async def load(
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="A model, store files, or tuple files.")],
+    tenant: Tenant = "default",
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+) -> None:
+    """Write all of the files as one revision, or nothing. Tuples that are there already stay."""
+    from counterfoil.relations import Graph
+    from counterfoil.relations.files import load_files
 
-
-async def _no_model(log: Log, name: str) -> NotFound:
-    others = [info.name.removeprefix(RELATIONS) for info in await log.store.streams(RELATIONS, limit=10)]
-    hint = f", or give --tenant, such as {', '.join(others)}" if others else ""
-    return NotFound(f"Tenant {name!r} has no relation model in {log.store.location}. Load one{hint}.")
-
-
-async def load(place: Place, tenant: str, files: list[Path]) -> None:
     with progress() as bar:
         model, tuples = load_files(bar.track(files, description="Reading files"))
         if model is None and not tuples:
             raise BadRequest(f"There is neither a model nor a tuple in {', '.join(map(str, files))}.")
 
-        def plan(graph: Graph, now: datetime | None) -> Change:
+        def plan(graph: Graph, now: datetime | None) -> "Change":
             return graph.plan(model=model, write=bar.track(tuples, description="Checking tuples"), now=now)
 
         # With a model of their own the files are judged first, so that a refusal makes no database.
         ready = model and plan(Graph(), None)
         bar.add_task("Writing", total=None)
         change, revision = await _change(
-            place,
+            Place(db, keys, app),
             tenant,
             (lambda _, now: ready.model_copy(update={"at": now})) if ready else plan,
-            has_model=model is not None,
+            brings_model=model is not None,
         )
     what = f"{'a model and ' if model else ''}{count(len(change.write), 'tuple')}"
     say(f"Loaded {what} into tenant {tenant}, as revision {revision}.")
 
 
-async def lend(place: Place, tenant: str, loan: Loan, expires: str, depth: int) -> None:
-    def plan(graph: Graph, now: datetime) -> Change:
-        return graph.plan_lend(*loan, expires=instant(expires, now, +1), depth=depth, now=now)
-
-    change, revision = await _change(place, tenant, plan)
-    say(f"{change.lend[0]}. Revision {revision}.")
-
-
-async def withdraw(place: Place, tenant: str, loan: Loan) -> None:
-    change, revision = await _change(place, tenant, lambda graph, now: graph.plan_withdraw(*loan, now=now))
-    for lender, borrower, relation, object in change.withdraw:
-        say(f"{borrower} no longer has {relation} on {object} from {lender}.")
-    say(f"Withdrew {count(len(change.withdraw), 'loan')}. Revision {revision}.")
-
-
-class Asked(NamedTuple):
-    graph: Snapshot
-    now: datetime
-    params: dict[str, Any]
-
-
-async def asked(place: Place, name: str, at: str | None, params: str) -> Asked:
-    """Loans and conditions go by the time in `at`, or by when its revision was written."""
-    try:
-        values = json.loads(params)
-    except (ValueError, RecursionError):
-        values = None
-    if not isinstance(values, dict):
-        raise BadRequest("""--params takes a JSON object, such as '{"amount": 50}'.""")
-    async with open_log(place) as log:
-        tenant, now = log.tenant(_tenant(name)), moment(log.now())
-        if not await tenant.refresh(trusted=False):
-            raise await _no_model(log, name)
-        if at is None:
-            return Asked(tenant.graph.at(), now, values)
-        if not (at.isdecimal() and len(at) < 19):
-            now = instant(at, now, wanted="a revision or a time")
-            return Asked(tenant.graph.at(tenant.graph.revision_at(now)), now, values)
-        if (graph := tenant.graph.at(int(at))).revision:
-            event = decode((await log.store.read(RELATIONS + name, graph.revision - 1)).records[0].body)
-            assert isinstance(event, RelationsChanged)
-            now = event.change.at or now
-        return Asked(graph, now, values)
-
-
-def check(asked: Asked, user: str, relation: str, object: str, *, json: bool) -> bool:
-    decision = asked.graph.check(user, relation, object, params=asked.params, now=asked.now)
+@group.command()
+@command
+async def check(
+    user: Annotated[str, Argument(metavar="USER")],
+    relation: Relation,
+    object: Object,
+    at: At = None,
+    params: Params = "{}",
+    tenant: Tenant = "default",
+    db: Db = None,
+    keys: KeyFile = None,
+    json: Json = False,
+) -> bool:
+    """Say whether a user has a relation on an object, and why. Exits 1 if not."""
+    values = _params(params)
+    graph, now = await _graph(Place(db, keys), tenant, at)
+    decision = graph.check(user, relation, object, params=values, now=now)
     if json:
         proof = decision.proof
         print_json(
             {
                 "allowed": decision.allowed,
                 "revision": decision.revision,
-                "at": asked.now,
+                "at": now,
                 "tuples": [item[:3] for item in proof.tuples],
                 "loans": proof.loans,
                 "explanation": decision.explain(),
@@ -142,16 +102,31 @@ def check(asked: Asked, user: str, relation: str, object: str, *, json: bool) ->
     return decision.allowed
 
 
-def listing(asked: Asked, user: str, relation: str, object: str, limit: int | None, *, json: bool) -> None:
-    graph, now, params = asked
+@group.command("list")
+@command
+async def list_(
+    user: Annotated[str, Argument(metavar="USER|TYPE")],
+    relation: Relation,
+    object: Annotated[str, Argument(metavar="TYPE|OBJECT")],
+    limit: Annotated[int | None, Option(min=1, metavar="N", help="The most to list.")] = None,
+    at: At = None,
+    params: Params = "{}",
+    tenant: Tenant = "default",
+    db: Db = None,
+    keys: KeyFile = None,
+    json: Json = False,
+) -> None:
+    """List a user's objects, or an object's users. Write `user:ann viewer order` or `user viewer order:7`."""
+    values = _params(params)
+    graph, now = await _graph(Place(db, keys), tenant, at)
     if (":" in user) == (":" in object):
         raise BadRequest(
             "Give a type at one end: `user:ann viewer order` lists objects, `user viewer order:7` users."
         )
     if ":" in user:
-        names = graph.list_objects(user, relation, object, params=params, now=now, limit=limit)
+        names = graph.list_objects(user, relation, object, params=values, now=now, limit=limit)
     else:
-        names = graph.list_users(object, relation, user, params=params, now=now, limit=limit)
+        names = graph.list_users(object, relation, user, params=values, now=now, limit=limit)
     if json:
         found = {"names": names, "excluded": names.excluded, "truncated": names.truncated}
         print_json({**found, "revision": graph.revision, "at": now})
@@ -161,13 +136,68 @@ def listing(asked: Asked, user: str, relation: str, object: str, limit: int | No
         say(f"There are more than these {limit}.", "yellow", stderr=True)
 
 
-def test(files: list[Path], *, json: bool) -> int:
-    """Gives the exit code. A file that can't be read doesn't stop the others."""
+@group.command()
+@command
+async def lend(
+    lender: Lender,
+    borrower: Borrower,
+    relation: Relation,
+    object: Object,
+    expires: Annotated[str, Option(metavar="TIME", help="After how long (8h, 14d), or when.")],
+    depth: Annotated[int, Option(metavar="N", help="Over how many hops it may be passed on.")] = 0,
+    tenant: Tenant = "default",
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+) -> None:
+    """Lend a relation that the lender has. It counts only while the lender still has it."""
+
+    def plan(graph: "Graph", now: datetime) -> "Change":
+        until = instant(expires, now, +1)
+        return graph.plan_lend(lender, borrower, relation, object, expires=until, depth=depth, now=now)
+
+    change, revision = await _change(Place(db, keys, app), tenant, plan)
+    say(f"{change.lend[0]}. Revision {revision}.")
+
+
+@group.command()
+@command
+async def withdraw(
+    lender: Lender,
+    borrower: Borrower,
+    relation: Relation,
+    object: Object,
+    tenant: Tenant = "default",
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+) -> None:
+    """End a loan, and those that were passed on from it."""
+
+    def plan(graph: "Graph", now: datetime) -> "Change":
+        return graph.plan_withdraw(lender, borrower, relation, object, now=now)
+
+    change, revision = await _change(Place(db, keys, app), tenant, plan)
+    for lender, borrower, relation, object in change.withdraw:
+        say(f"{borrower} no longer has {relation} on {object} from {lender}.")
+    say(f"Withdrew {count(len(change.withdraw), 'loan')}. Revision {revision}.")
+
+
+@group.command()
+@command
+async def test(
+    files: Annotated[list[Path], Argument(metavar="FILE.fga.yaml...", help="OpenFGA's store files.")],
+    json: Json = False,
+) -> bool:
+    """Run the tests in store files, with no database. Exits 1 if an assertion fails."""
+    from counterfoil.relations import RelationError
+    from counterfoil.relations.files import run_tests
+
     results: list[dict[str, Any]] = []
     for path in files:
         try:
             outcomes = run_tests(path)
-        except (RelationError, OSError) as error:
+        except (RelationError, OSError) as error:  # one that can't be read doesn't stop the others
             complain(error)
             results.append({"file": str(path), "passed": 0, "failures": [], "error": str(error)})
             continue
@@ -190,4 +220,44 @@ def test(files: list[Path], *, json: bool) -> int:
     else:
         skipped = f"; {count(unread, 'file')} could not be run" if unread else ""
         say(f"{sum(r['passed'] for r in results):,} passed, {failed:,} failed{skipped}.", "bold")
-    return 2 if unread else 1 if failed else 0
+    if unread:
+        raise typer.Exit(2)
+    return not failed
+
+
+async def _change(
+    place: Place, tenant: str, plan: Callable[["Graph", datetime], "Change"], *, brings_model: bool = False
+) -> tuple["Change", int]:
+    """Only a model, the files' or the application's, can be the first thing in a database."""
+    from counterfoil.orchestrator.app import setup_of
+    from counterfoil.orchestrator.operations.relations import change_graph, checked_tenant
+    from counterfoil.relations.changes import read_model
+
+    tenant, create = checked_tenant(tenant), brings_model or bool(place.app)
+    setup = setup_of(application(place, write=True, create=create))
+    configured = None if setup.relation_model is None else read_model(setup.relation_model)
+    log = setup.log(create=create)
+    async with log.store:
+        return await change_graph(log, tenant, plan, configured=configured, brings_model=brings_model)
+
+
+async def _graph(place: Place, tenant: str, at: str | None) -> tuple["Snapshot", datetime]:
+    from counterfoil.orchestrator.operations.relations import graph_at
+
+    moment: int | datetime | None = None
+    if at is not None and at.isdecimal() and len(at) < 19:
+        moment = int(at)
+    elif at is not None:
+        moment = instant(at, datetime.now(UTC), wanted="a revision or a time")
+    async with open_log(place) as log:
+        return await graph_at(log, tenant, moment)
+
+
+def _params(text: str) -> dict[str, Any]:
+    try:
+        values = loads(text)
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, dict):
+        raise BadRequest("""--params takes a JSON object, such as '{"amount": 50}'.""")
+    return values

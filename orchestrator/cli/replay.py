@@ -1,17 +1,30 @@
-"""Replays, what-ifs and exports. `one` and `many` give whether everything stayed the same."""
+"""`counterfoil replay` and `export`."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-from rich.text import Text
+import typer
+from typer import Argument, Option
 
-from counterfoil.orchestrator.cli.options import Place
+from counterfoil.orchestrator.cli.options import (
+    App,
+    Db,
+    Json,
+    KeyFile,
+    Output,
+    Place,
+    RunId,
+    Since,
+    Tenant,
+    Until,
+    User,
+    command,
+)
 from counterfoil.orchestrator.cli.output import (
     console,
+    joined,
     print_json,
     print_lines,
     progress,
@@ -20,99 +33,159 @@ from counterfoil.orchestrator.cli.output import (
     when,
     who,
 )
-from counterfoil.orchestrator.cli.sources import application, find_run, log_of, open_log
+from counterfoil.orchestrator.cli.sources import application, find_run, log_of, run_or_file
 from counterfoil.orchestrator.errors import BadRequest
-from counterfoil.orchestrator.log.log import Log
-from counterfoil.orchestrator.log.streams import BrokenLog
-from counterfoil.orchestrator.operations import export as exporting
-from counterfoil.orchestrator.operations.changes import Changes
-from counterfoil.orchestrator.operations.code import Code, replay_against
-from counterfoil.orchestrator.operations.recording import Recording
-from counterfoil.orchestrator.operations.replay import Divergence, Replay, replay
-from counterfoil.orchestrator.operations.search import Query, run_ids
-from counterfoil.orchestrator.operations.what_if import Flip, Sweep, WhatIf, what_if
 from counterfoil.orchestrator.operations.words import count, signature
-from counterfoil.relations.tuples import Triple
 
-_WORDS = {"allowed": "green", "denied": "red", "approval": "yellow", "unknown": "magenta"}
+if TYPE_CHECKING:
+    from rich.progress import Progress
+    from rich.text import Text
 
+    from counterfoil.orchestrator import Divergence, Flip, Orchestrator, Replay, WhatIf
+    from counterfoil.orchestrator.log.log import Log
+    from counterfoil.orchestrator.operations.search import Query
+    from counterfoil.orchestrator.operations.what_if import Sweep
 
-class Supposed(NamedTuple):
-    model: Path | None
-    add: list[str] | None
-    remove: list[str] | None
-    without: list[str] | None = None
+commands = typer.Typer()
 
+Source = Annotated[str | None, Argument(metavar="[RUN]", help="A run's id, its start, or an exported file.")]
+All = Annotated[bool, Option("--all", help="Every run, or those that the filters pick.")]
+WhatIfFlag = Annotated[
+    bool, Option("--what-if", help="With --app: list the calls that today's code would flip.")
+]
+Model = Annotated[Path | None, Option(metavar="FILE", help="What if the relation model were this one.")]
+Add = Annotated[list[str] | None, Option(metavar="TUPLE", help='What if with "user:ann viewer order:7".')]
+Remove = Annotated[list[str] | None, Option(metavar="TUPLE", help="What if there were not this tuple.")]
+Without = Annotated[list[str] | None, Option(metavar="PERMISSION", help="What if nobody held this.")]
 
-@asynccontextmanager
-async def _changes(
-    place: Place, supposed: Supposed
-) -> AsyncIterator[tuple[Changes, AbstractAsyncContextManager[Log]]]:
-    """The log is not yet open, since an exported file needs none."""
-    model, add, remove, without = supposed
-    async with AsyncExitStack() as stack:
-        setup = application(place)._setup if place.app else None
-        code = Code.of(*await setup.code(stack)) if setup else None
-        changes = Changes(code, model, map(_tuple, add or ()), map(_tuple, remove or ()), without or ())
-        yield changes, log_of(setup) if setup else open_log(place)
-
-
-def _tuple(text: str) -> Triple:
-    match text.split():
-        case [subject, relation, object]:
-            return subject, relation, object
-    raise BadRequest(f'{text!r} is no tuple. Write its three parts in quotes: "user:ann viewer order:7".')
+VERDICT_STYLES = {"allowed": "green", "denied": "red", "approval": "yellow", "unknown": "magenta"}
 
 
-async def export(place: Place, supposed: Supposed, run: str, output: Path) -> None:
-    async with _changes(place, supposed) as (changes, opening), opening as log:
-        run_id = await find_run(log, run)
-        await exporting.export(log, run_id, output, [changes] if place.app or any(supposed) else [])
+@commands.command()
+@command
+async def replay(
+    run: Source = None,
+    all: All = False,
+    app: App = None,
+    what_if: WhatIfFlag = False,
+    model: Model = None,
+    add: Add = None,
+    remove: Remove = None,
+    without: Without = None,
+    user: User = None,
+    tenant: Tenant = None,
+    since: Since = None,
+    until: Until = None,
+    db: Db = None,
+    keys: KeyFile = None,
+    json: Json = False,
+) -> bool:
+    """Derive past decisions again, or see what a change flips.
+
+    Exits 0 if nothing differs, and 1 if something does or can't be told.
+    """
+    from counterfoil.orchestrator.operations.search import Query
+
+    query = Query(user, tenant, since=since, until=until)
+    what_if = what_if or any([model, add, remove, without])
+    if all == (run is not None):
+        raise typer.BadParameter("give either a run or --all.")
+    if query != Query() and not all:
+        raise typer.BadParameter("--user, --tenant, --since and --until go with --all.")
+    if what_if and not any([app, model, add, remove, without]):
+        raise typer.BadParameter("--what-if needs a change: --app, --model, --add, --remove or --without.")
+    loaded = application(Place(db, keys, app))
+    changes = {"model": model, "add": _tuples(add), "remove": _tuples(remove), "without": without or ()}
+    if run is None:
+        return await _replay_many(loaded, query, changes if what_if else None, json=json)
+    return await _replay_one(loaded, run, changes if what_if else None, against_code=bool(app), json=json)
+
+
+@commands.command()
+@command
+async def export(
+    run: RunId,
+    output: Output,
+    model: Model = None,
+    add: Add = None,
+    remove: Remove = None,
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+) -> None:
+    """Write a run to one signed file that needs no database.
+
+    Of the relation graph, it holds only what the run's checks read. Name a fix with --app, --model, --add
+    or --remove, and it also holds what they would read under that fix.
+    """
+    async with application(Place(db, keys, app)) as opened:
+        run_id = await find_run(log_of(opened), run)
+        await opened.export(run_id, output, model=model, add=_tuples(add), remove=_tuples(remove))
     say(f"Wrote run {run_id} to {output}. It holds prompts and tool results: share it with care.")
 
 
-async def one(place: Place, supposed: Supposed, source: str, *, flips: bool, json: bool) -> bool:
-    try:
-        async with _changes(place, supposed) as (changes, opening):
-            if exporting.is_file(source):
-                recording = exporting.read_export(source).recording
+def _tuples(texts: list[str] | None) -> list[tuple[str, str, str]]:
+    found = []
+    for text in texts or ():
+        if len(parts := text.split()) != 3:
+            raise BadRequest(
+                f'{text!r} is no tuple. Write its three parts in quotes: "user:ann viewer order:7".'
+            )
+        found.append((parts[0], parts[1], parts[2]))
+    return found
+
+
+async def _replay_one(
+    app: "Orchestrator", run: str, changes: dict[str, Any] | None, *, against_code: bool, json: bool
+) -> bool:
+    """With `changes`, it is a what-if. Gives whether everything stayed the same."""
+    from counterfoil.orchestrator.log.streams import BrokenLog
+    from counterfoil.orchestrator.operations.export import DamagedExport
+
+    async with run_or_file(app, run) as source:
+        try:
+            if changes is not None:
+                return _report_flips(await app.what_if(source, **changes), None, json=json)
+            result = await app.replay(source, against_code)
+        except (BrokenLog, DamagedExport) as error:  # a finding, rather than misuse
+            name = source if isinstance(source, str) else run
+            if json:
+                print_json({"identical": False, "damaged": {name: str(error)}})
             else:
-                async with opening as log:
-                    recording = await Recording.load(log, source := await find_run(log, source))
-            result = what_if(recording, changes) if flips else await _replay(recording, changes)
-    except (BrokenLog, exporting.DamagedExport) as error:  # a finding, rather than misuse
-        if json:
-            print_json({"identical": False, "damaged": {source: str(error)}})
-        else:
-            print_lines(_damage({source: error}))
-        return False
-    if isinstance(result, WhatIf):
-        return _report_flips(result, None, json=json)
+                print_lines(_damage({name: error}))
+            return False
     if json:
         print_json(_as_json(result))
     elif result.identical:
-        basis = "under today's code" if changes.code else "from the log alone"
+        basis = "under today's code" if against_code else "from the log alone"
         say(f"Identical: {count(result.decisions, 'decision')} derived again {basis}.", "green")
     else:
         print_lines(_divergence(result))
     return result.identical
 
 
-async def _replay(recording: Recording, changes: Changes) -> Replay:
-    return await replay_against(recording, changes.code) if changes.code else replay(recording)
+async def _replay_many(
+    app: "Orchestrator", query: "Query", changes: dict[str, Any] | None, *, json: bool
+) -> bool:
+    from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
+    from counterfoil.orchestrator.app import code_of
+    from counterfoil.orchestrator.operations.changes import Changes
+    from counterfoil.orchestrator.operations.what_if import Sweep
 
-async def many(place: Place, supposed: Supposed, query: Query, *, flips: bool, json: bool) -> bool:
-    async with _changes(place, supposed) as (changes, opening), opening as log:
+    async with app, code_of(app) as code:
         with progress(BarColumn(), MofNCompleteColumn(), "runs", TimeRemainingColumn()) as bar:
-            sweep = Sweep(log, _tracked(log, query, bar), changes)
-            if not flips:
+            log = log_of(app)
+            sweep = Sweep(log, _tracked(log, query, bar), Changes(code, **(changes or {})))
+            if changes is None:
                 return await _replay_all(sweep, bar, json=json)
             result = await sweep.what_if(strict=False)
     return _report_flips(result, sweep, json=json)
 
 
-async def _tracked(log: Log, query: Query, bar: Progress) -> AsyncIterator[str]:
+async def _tracked(log: "Log", query: "Query", bar: "Progress") -> AsyncIterator[str]:
+    from counterfoil.orchestrator.operations.search import run_ids
+
     task, total = bar.add_task("", total=None), 0
     if not bar.disable:
         async for _ in run_ids(log, query, page=5000):
@@ -123,14 +196,18 @@ async def _tracked(log: Log, query: Query, bar: Progress) -> AsyncIterator[str]:
         bar.advance(task)
 
 
-async def _replay_all(sweep: Sweep, bar: Progress, *, json: bool) -> bool:
+async def _replay_all(sweep: "Sweep", bar: "Progress", *, json: bool) -> bool:
+    from counterfoil.orchestrator.operations.replaying import replay_run
+
     runs = decisions = differ = 0
     diverged, told, out = [], set(), console()
     if out.is_terminal and not bar.disable:
         out = bar.console  # which keeps the bar below what it prints
     async for recording in sweep:
-        result = await _replay(recording, sweep.changes)
-        runs, decisions, differ = runs + 1, decisions + result.decisions, differ + (not result.identical)
+        result = await replay_run(recording, sweep.changes.code)
+        runs += 1
+        decisions += result.decisions
+        differ += not result.identical
         if result.divergences and json:
             diverged.append(_as_json(result))
         elif result.divergences:  # one change in the code gives the same diff for every run
@@ -144,15 +221,13 @@ async def _replay_all(sweep: Sweep, bar: Progress, *, json: bool) -> bool:
         totals = {"identical": same, "runs": runs, "decisions": decisions}
         print_json({**totals, "diverged": diverged, **_passed_over(sweep)})
     else:
-        verdict = Text(f"{differ:,} diverged", "red") if differ else Text("all identical", "green")
-        summary = Text.assemble(
-            f"Replayed {count(runs, 'run')}, {count(decisions, 'decision')}: ", verdict, "."
-        )
+        verdict = safe(f"{differ:,} diverged", "red") if differ else safe("all identical", "green")
+        summary = safe(f"Replayed {count(runs, 'run')}, {count(decisions, 'decision')}: ") + verdict + "."
         print_lines([summary, *_footnotes(sweep)])
     return same
 
 
-def _as_json(result: Replay) -> dict[str, Any]:
+def _as_json(result: "Replay") -> dict[str, Any]:
     divergences = [{**asdict(divergence), "diff": divergence.diff} for divergence in result.divergences]
     return {
         "run_id": result.run_id,
@@ -162,7 +237,7 @@ def _as_json(result: Replay) -> dict[str, Any]:
     }
 
 
-def _divergence(result: Replay, *, diff: bool = True) -> Iterator[Text]:
+def _divergence(result: "Replay", *, diff: bool = True) -> Iterator["Text"]:
     first, *later = result.divergences
     yield safe(f"Run {result.run_id} diverges at event {first.seq}. ", "bold red", width=200) + safe(
         first.message, width=2000
@@ -172,15 +247,15 @@ def _divergence(result: Replay, *, diff: bool = True) -> Iterator[Text]:
         for divergence in later[:5]:
             yield safe(f"  Then at event {divergence.seq}: {divergence.message}", "dim", width=2000)
         if later[5:]:
-            yield Text(f"  And {len(later) - 5} more, which --json lists.", "dim")
+            yield safe(f"  And {len(later) - 5} more, which --json lists.", "dim")
 
 
-def _diff(divergence: Divergence) -> Iterator[Text]:
-    for line in divergence.diff.split("\n"):
+def _diff(divergence: "Divergence") -> Iterator["Text"]:
+    for line in filter(None, divergence.diff.split("\n")):
         yield safe(f"  {line}", {"-": "red", "+": "green"}.get(line[:1], "dim"))
 
 
-def _report_flips(result: WhatIf, sweep: Sweep | None, *, json: bool) -> bool:
+def _report_flips(result: "WhatIf", sweep: "Sweep | None", *, json: bool) -> bool:
     if json:
         print_json({**asdict(result), **(_passed_over(sweep) if sweep else {})})
     else:
@@ -197,29 +272,29 @@ def _report_flips(result: WhatIf, sweep: Sweep | None, *, json: bool) -> bool:
     return not (result.flips or result.unknown or (sweep and sweep.damaged))
 
 
-def _flip(flip: Flip) -> Iterator[Text]:
+def _flip(flip: "Flip") -> Iterator["Text"]:
     call = signature(flip.tool, flip.arguments) if flip.tool is not None else "the run itself"
-    change = (flip.before, _WORDS[flip.before]), " → ", (flip.after, _WORDS[flip.after])
-    yield Text.assemble(*change, "  ", safe(call, width=200))
+    before, after = (safe(verdict, VERDICT_STYLES[verdict]) for verdict in (flip.before, flip.after))
+    yield joined(before, safe(" → "), after, safe("  "), safe(call, width=200))
     user = who(flip.user.id if flip.user else None, flip.user.tenant if flip.user else "default")
     yield safe(f"  {when(flip.at)}  {user}  {flip.agent}  {flip.run_id} --at {flip.seq}", "dim", width=400)
     if flip.reason:
         yield safe(f"  {'was ' if flip.after == 'allowed' else ''}{flip.reason}: {flip.detail}", width=400)
 
 
-def _passed_over(sweep: Sweep) -> dict[str, Any]:
+def _passed_over(sweep: "Sweep") -> dict[str, Any]:
     damaged = {run_id: str(error) for run_id, error in sweep.damaged.items()}
     return {"erased": sweep.erased, "foreign": sweep.foreign, "damaged": damaged}
 
 
-def _footnotes(sweep: Sweep) -> Iterator[Text]:
+def _footnotes(sweep: "Sweep") -> Iterator["Text"]:
     if sweep.erased:
-        yield Text(f"Passed over {count(sweep.erased, 'erased run')}.")
+        yield safe(f"Passed over {count(sweep.erased, 'erased run')}.")
     if sweep.foreign:
-        yield Text(f"Passed over {count(sweep.foreign, 'run')} of agents that the app doesn't have.")
+        yield safe(f"Passed over {count(sweep.foreign, 'run')} of agents that the app doesn't have.")
     yield from _damage(sweep.damaged)
 
 
-def _damage(damaged: Mapping[str, Exception]) -> Iterator[Text]:
+def _damage(damaged: Mapping[str, Exception]) -> Iterator["Text"]:
     for name, error in damaged.items():
         yield safe(f"Can't replay {name}. ", "bold red", width=400) + safe(error, width=2000)

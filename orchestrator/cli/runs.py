@@ -1,37 +1,63 @@
-"""Runs and calls as rows."""
+"""`counterfoil runs` and `calls`."""
 
-from collections import Counter
-from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.text import Text
+import typer
+from typer import Option
 
-from counterfoil.orchestrator.cli.options import Place
-from counterfoil.orchestrator.cli.output import (
-    STATUS_STYLES,
-    complain,
-    print_json,
-    print_rows,
-    safe,
-    say,
-    when,
-    who,
-)
-from counterfoil.orchestrator.cli.sources import find_run, open_log
-from counterfoil.orchestrator.errors import BadRequest
-from counterfoil.orchestrator.operations import search
-from counterfoil.orchestrator.operations.timeline import summary
+from counterfoil.orchestrator.cli.options import Db, Json, KeyFile, Place, Since, Tenant, Until, User, command
+from counterfoil.orchestrator.cli.output import STATUS_STYLES, print_json, print_rows, safe, say, when, who
+from counterfoil.orchestrator.cli.sources import application, find_run, log_of
 from counterfoil.orchestrator.operations.words import signature
-from counterfoil.orchestrator.run import Call
 
-COUNTABLE = ("tool", "user", "reason", "agent", "tenant")
+if TYPE_CHECKING:
+    from collections import Counter
+
+    from counterfoil.orchestrator import Run
+    from counterfoil.orchestrator.operations.search import FoundCall
+
+commands = typer.Typer()
+
+Session = Annotated[str | None, Option(metavar="NAME", help="Only this session's.")]
+Agent = Annotated[str | None, Option(metavar="NAME", help="Only with this agent.")]
+Tool = Annotated[str | None, Option(metavar="NAME", help="Only with a call of this tool.")]
+Status = Annotated[
+    str | None, Option(metavar="NAME", help="queued, running, waiting, completed, failed or cancelled.")
+]
+Had = Annotated[str | None, Option(metavar="WHAT", help="denial, approval, or unknown (an outcome).")]
+Object = Annotated[str | None, Option(metavar="TYPE:ID", help="Only calls that named it, as employee:42.")]
+Allowed = Annotated[bool | None, Option("--allowed/--denied", help="Only these. By default both.")]
+Code = Annotated[str | None, Option(metavar="CODE", help="Only denials for this, such as relation.")]
+Count = Annotated[str | None, Option(metavar="FIELDS", help="Count all, by tool,user,reason,agent,tenant.")]
+Before = Annotated[str | None, Option(metavar="CURSOR", help="The next page, as the last one named it.")]
+Limit = Annotated[int, Option(min=1, metavar="N", help="The most to list.")]
 
 
-async def runs(place: Place, query: search.Query, before: str | None, limit: int, *, json: bool) -> None:
-    async with open_log(place) as log:
-        before = before and await find_run(log, before)
-        found = await search.runs(log, query, before, limit + 1, complain)
-    page = [summary(journal.state) for journal in found[:limit]]
+@commands.command()
+@command
+async def runs(
+    user: User = None,
+    tenant: Tenant = None,
+    session: Session = None,
+    agent: Agent = None,
+    tool: Tool = None,
+    status: Status = None,
+    had: Had = None,
+    since: Since = None,
+    until: Until = None,
+    before: Before = None,
+    limit: Limit = 20,
+    db: Db = None,
+    keys: KeyFile = None,
+    json: Json = False,
+) -> None:
+    """List runs, newest first."""
+    filters: dict[str, Any] = {"user": user, "tenant": tenant, "session": session, "agent": agent}
+    filters |= {"tool": tool, "status": status, "had": had, "since": since, "until": until}
+    async with application(Place(db, keys)) as app:
+        before = before and await find_run(log_of(app), before)
+        found = await app.runs(**filters, before=before, limit=limit + 1)
+    page = [_run_json(run) for run in found[:limit]]
     if json:
         print_json(page)
     else:
@@ -39,31 +65,79 @@ async def runs(place: Place, query: search.Query, before: str | None, limit: int
         _print_page("runs", headings, [*map(_run_row, page)], page[-1]["id"] if found[limit:] else None)
 
 
-def _print_page(noun: str, headings: list[str], rows: list[list[object]], before: str | None = None) -> None:
-    if rows:
-        print_rows(headings, rows)
-    if before or not rows:
-        say(f"More: add --before {before}" if rows else f"No {noun} match.", "dim", stderr=True)
+def _run_json(run: "Run") -> dict[str, Any]:
+    return {
+        "id": run.id,
+        "requested_at": run.requested_at,
+        "user": run.user and run.user.id,
+        "tenant": run.user.tenant if run.user else "default",
+        "session": run.session,
+        "agent": run.agent,
+        "trial": run.trial,
+        "status": run.status,
+        "reason": run.reason,
+        "error": run.error,
+        "prompt": run.prompt,
+        "output": run.output,
+        "calls": len(run.calls),
+        "denials": len(run.denials),
+        "pending": len(run.pending),
+        "unknown": len(run.unknown),
+    }
 
 
 def _run_row(run: dict[str, Any]) -> list[object]:
-    calls = Text(str(run["calls"]))
-    for key, word, style in ("denials", "denied", "red"), ("unknown", "unknown", "yellow"):
-        if run[key]:
-            calls.append(f", {run[key]} {word}", style)
-    status, user = Text(run["status"], STATUS_STYLES.get(run["status"], "")), who(run["user"], run["tenant"])
-    return [
-        run["id"],
-        when(run["requested_at"]),
-        user,
-        run["agent"],
-        status,
-        calls,
-        safe(run["prompt"], width=40),
-    ]
+    calls = safe(run["calls"])
+    if run["denials"]:
+        calls.append(f", {run['denials']} denied", "red")
+    if run["unknown"]:
+        calls.append(f", {run['unknown']} unknown", "yellow")
+    status = safe(run["status"], STATUS_STYLES.get(run["status"], ""))
+    user, prompt = who(run["user"], run["tenant"]), safe(run["prompt"], width=40)
+    return [run["id"], when(run["requested_at"]), user, run["agent"], status, calls, prompt]
 
 
-def _facts(call: Call) -> dict[str, Any]:
+@commands.command()
+@command
+async def calls(
+    object: Object = None,
+    allowed: Allowed = None,
+    reason_code: Code = None,
+    user: User = None,
+    tenant: Tenant = None,
+    session: Session = None,
+    agent: Agent = None,
+    tool: Tool = None,
+    since: Since = None,
+    until: Until = None,
+    count: Count = None,
+    before: Before = None,
+    limit: Limit = 20,
+    db: Db = None,
+    keys: KeyFile = None,
+    json: Json = False,
+) -> None:
+    """List or count tool calls, allowed and denied."""
+    from counterfoil.orchestrator.operations.search import Query, count_calls
+
+    filters: dict[str, Any] = {"user": user, "tenant": tenant, "session": session, "agent": agent}
+    filters |= {"tool": tool, "since": since, "until": until}
+    filters |= {"object": object, "allowed": allowed, "reason": reason_code}
+    async with application(Place(db, keys)) as app:
+        if count is not None:
+            fields = list(dict.fromkeys(name.strip() for name in count.split(",")))
+            _print_counts(await count_calls(log_of(app), Query(**filters), before, fields), fields, json=json)
+            return
+        found = await app.calls(**filters, before=before, limit=limit + 1)
+    page = [_call_json(call) for call in found[:limit]]
+    if json:
+        print_json(page)
+    else:
+        headings = ["TIME", "RUN", "AT", "USER", "AGENT", "VERDICT", "CALL"]
+        _print_page("calls", headings, [*map(_call_row, page)], page[-1]["cursor"] if found[limit:] else None)
+
+
+def _call_json(call: "FoundCall") -> dict[str, Any]:
     return {
         "at": call.at,
         "run": call.run_id,
@@ -77,53 +151,32 @@ def _facts(call: Call) -> dict[str, Any]:
         "allowed": call.reason is None,
         "reason": call.reason,
         "detail": call.detail,
+        "seq": call.seq,
+        "cursor": call.cursor,
     }
-
-
-async def calls(
-    place: Place, query: search.Query, before: str | None, limit: int, by: str | None, *, json: bool
-) -> None:
-    """With `by`, all matches are counted by those fields."""
-    async with open_log(place) as log:
-        found = search.calls(log, query, before, complain)
-        await (_list_calls(found, limit, json=json) if by is None else _count_calls(found, by, json=json))
-
-
-async def _list_calls(found: AsyncIterator[search.Verdict], limit: int, *, json: bool) -> None:
-    page: list[dict[str, Any]] = []
-    before = None
-    async for call, seq, cursor in found:
-        if len(page) == limit:
-            before = page[-1]["cursor"]
-            break
-        page.append({**_facts(call), "seq": seq, "cursor": cursor})
-    if json:
-        print_json(page)
-    else:
-        headings = ["TIME", "RUN", "AT", "USER", "AGENT", "VERDICT", "CALL"]
-        _print_page("calls", headings, [*map(_call_row, page)], before)
 
 
 def _call_row(call: dict[str, Any]) -> list[object]:
     verdict = (
-        Text("allowed", "green") if call["allowed"] else safe(f"denied: {call['reason']}", "red", width=40)
+        safe("allowed", "green") if call["allowed"] else safe(f"denied: {call['reason']}", "red", width=40)
     )
-    user, made = (
-        who(call["user"], call["tenant"]),
-        safe(signature(call["tool"], call["arguments"]), width=100),
-    )
+    user = who(call["user"], call["tenant"])
+    made = safe(signature(call["tool"], call["arguments"]), width=100)
     return [when(call["at"]), call["run"], call["seq"], user, call["agent"], verdict, made]
 
 
-async def _count_calls(found: AsyncIterator[search.Verdict], by: str, *, json: bool) -> None:
-    fields = list(dict.fromkeys(name.strip() for name in by.split(",")))
-    if not set(fields) <= set(COUNTABLE):
-        raise BadRequest(f"--count takes any of {','.join(COUNTABLE)}, with commas between them, not {by!r}.")
-    counts: Counter[tuple[str | None, ...]] = Counter()
-    async for verdict in found:
-        counts[tuple(map(_facts(verdict.call).get, fields))] += 1
+def _print_counts(counts: "Counter[tuple[Any, ...]]", fields: list[str], *, json: bool) -> None:
     if json:
         print_json([{**dict(zip(fields, key, strict=True)), "count": n} for key, n in counts.most_common()])
     else:
         rows: list[list[object]] = [[n, *(part or "-" for part in key)] for key, n in counts.most_common()]
         _print_page("calls", ["COUNT", *map(str.upper, fields)], rows)
+
+
+def _print_page(noun: str, headings: list[str], rows: list[list[object]], before: str | None = None) -> None:
+    if rows:
+        print_rows(headings, rows)
+    else:
+        say(f"No {noun} match.", "dim", stderr=True)
+    if before:
+        say(f"More: add --before {before}", "dim", stderr=True)

@@ -1,70 +1,58 @@
-"""From the flags to what a command works on: a log, an application, a run, keys."""
+"""From the flags to what a command works on: an orchestrator, a log, a run."""
 
-import json
 import pkgutil
 import sys
 import traceback
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pydantic import ValidationError
-
-from counterfoil.agents import DefinitionError
-from counterfoil.credentials import CredentialsError, Keys, KeysError
 from counterfoil.orchestrator.cli.options import DEFAULT_DB, Place
-from counterfoil.orchestrator.cli.output import say
-from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, LogError, NotFound
-from counterfoil.orchestrator.log.log import Log
-from counterfoil.orchestrator.log.records import RUNS
-from counterfoil.orchestrator.operations.verify import published_keys
-from counterfoil.relations import RelationError
-from counterfoil.store import EMPTY, Store, StoreError
+from counterfoil.orchestrator.errors import BadRequest, NotFound
 
 if TYPE_CHECKING:
     from counterfoil.orchestrator import Orchestrator
-    from counterfoil.orchestrator.runtime.setup import Setup
+    from counterfoil.orchestrator.log.log import Log
 
 _LOADERS = "<", str(Path(pkgutil.__file__).parent / "importlib"), pkgutil.__file__
-REFUSALS = (
-    CounterfoilError,
-    CredentialsError,
-    DefinitionError,
-    OSError,
-    RelationError,
-    StoreError,
-    ValidationError,
-)
-
-
-def load_app(
-    name: str, db: str | None, keys: Path | None, *, write: bool, itself: bool = False
-) -> "Orchestrator":
-    """Not yet open. It is a copy, unless `itself` is wanted: a tool that will run may refer to it."""
-    app = _import(name)
-    setup, app = app._setup, app if itself else copy(app)
-    store = db or setup.store
-    app._setup = replace(
-        setup, store=store if write else Store(store, read_only=True), keys=keys or setup.keys
-    )
-    return app
 
 
 def application(
     place: Place, *, write: bool = False, create: bool = False, itself: bool = False
 ) -> "Orchestrator":
-    """Unlike at the application's own start, a mistyped --db makes no database, and memory is no log."""
-    app = load_app(place.app or "", place.db, place.keys, write=write, itself=itself)
-    own = Store(app._setup.store)
-    location = DEFAULT_DB if own.location == ":memory:" and not place.db else own
-    app._setup = replace(app._setup, store=Store(location, read_only=not write, create=create))
+    """The one in --app, or else one with no agent. It is not yet open.
+
+    Unlike at the application's own start, a mistyped --db makes no database, and memory is no log.
+    It is a copy, unless `itself` is wanted: a tool that will run may refer to it.
+    """
+    from counterfoil.orchestrator.app import Orchestrator, replace_setup, setup_of
+    from counterfoil.store import Store
+
+    if not place.app:
+        store = Store(place.db or DEFAULT_DB, read_only=not write, create=create)
+        return Orchestrator(store=store, keys=place.keys)
+    app = import_app(place.app) if itself else copy(import_app(place.app))
+    setup = setup_of(app)
+    given = Store(place.db or setup.store)
+    location = DEFAULT_DB if given.location == ":memory:" and not place.db else given
+    store = Store(location, read_only=not write, create=create)
+    replace_setup(app, replace(setup, store=store, keys=place.keys or setup.keys))
     return app
 
 
-def _import(name: str) -> "Orchestrator":
+def without_agents(place: Place, *, write: bool = False) -> "Orchestrator":
+    """With the application's store, keys and clock. It works even if the application's tools can't start."""
+    from counterfoil.orchestrator.app import Orchestrator, setup_of
+
+    setup = setup_of(application(place, write=write))
+    return Orchestrator(store=setup.store, keys=setup.keys, clock=setup.clock)
+
+
+def import_app(name: str) -> "Orchestrator":
+    from counterfoil.agents import DefinitionError
     from counterfoil.orchestrator import Orchestrator
 
     sys.path.insert(0, str(Path.cwd()))
@@ -84,53 +72,39 @@ def _import(name: str) -> "Orchestrator":
     return app
 
 
-def open_log(place: Place, *, write: bool = False, create: bool = False) -> AbstractAsyncContextManager[Log]:
-    """Reading never writes, and needs no key. Only `create` makes a database or a key."""
-    if place.app:
-        return log_of(application(place, write=write, create=create)._setup, create=create)
-    store = Store(place.db or DEFAULT_DB, read_only=not write, create=create)
-    return _opened(Log(store, place.keys, create_keys=create))
+@asynccontextmanager
+async def open_log(place: Place, *, write: bool = False) -> AsyncIterator["Log"]:
+    async with without_agents(place, write=write) as app:
+        yield log_of(app)
 
 
-def log_of(setup: "Setup", *, create: bool = False) -> AbstractAsyncContextManager[Log]:
-    """A loaded application's store, keys and clock, without starting its tools."""
-    assert isinstance(setup.store, Store)
-    keys = setup.keys if isinstance(setup.keys, Keys | None) else Path(setup.keys)
-    return _opened(Log(setup.store, keys, setup.clock, create_keys=create))
+def log_of(app: "Orchestrator") -> "Log":
+    from counterfoil.orchestrator.app import dispatcher_of
+
+    return dispatcher_of(app).log
+
+
+async def find_run(log: "Log", prefix: str) -> str:
+    from counterfoil.orchestrator.operations.search import run_by_prefix
+
+    return await run_by_prefix(log, prefix)
 
 
 @asynccontextmanager
-async def _opened(log: Log) -> AsyncIterator[Log]:
-    async with log.store:
-        yield log
+async def run_or_file(app: "Orchestrator", source: str) -> AsyncIterator[str | Path]:
+    """A run's whole id, with the orchestrator open, or an exported file's path, which needs no database."""
+    from counterfoil.orchestrator.operations.export import RunId, is_file
+    from counterfoil.store.errors import Missing
 
-
-async def checking_keys(log: Log) -> Keys | None:
-    """For a reader that checks seals: the log's own word is taken only for want of the key file."""
-    try:
-        return await log.streams.keys()
-    except (LogError, KeysError, OSError):
-        say("No key file can be read, so seals are checked with the log's own keys.", "yellow", stderr=True)
-        return await published_keys(log.store)
-
-
-def public_keys(path: Path) -> Keys:
-    try:
-        return Keys.from_jwks(json.loads(path.read_bytes()))
-    except (ValueError, RecursionError, KeysError) as error:
-        raise BadRequest(f"{path} is not what `counterfoil keys jwks` prints: {error}.") from None
-
-
-async def find_run(log: Log, prefix: str) -> str:
-    if await log.store.head(RUNS + prefix) != EMPTY:
-        return prefix
-    found = [info.name.removeprefix(RUNS) for info in await log.store.streams(RUNS + prefix, limit=4)]
-    if not found or not prefix:
-        raise NotFound(
-            f"No run in {log.store.location} starts with {prefix!r}. `counterfoil runs` lists them."
-        )
-    if len(found) > 1:
-        raise BadRequest(
-            f"Several runs start with {prefix!r}, such as {', '.join(found)}. Give more of the id."
-        )
-    return found[0]
+    async with AsyncExitStack() as stack:
+        found: str | Path = Path(source)
+        try:
+            if not is_file(source):
+                await stack.enter_async_context(app)
+                found = RunId(await find_run(log_of(app), source))
+        except (Missing, NotFound):
+            if not source.endswith(
+                ".json"
+            ):  # or else a file was meant, and reading it says that it is missing
+                raise
+        yield found

@@ -1,29 +1,60 @@
-"""An application's tools and agents, on one page."""
+"""`counterfoil tools`: an application's tools and agents on one page, or what one user is offered."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.padding import Padding
-from rich.table import Table
+import typer
+from typer import Argument, Option
 
-from counterfoil.agents.specs import RelatedSpec
-from counterfoil.credentials import Scope
-from counterfoil.orchestrator.catalogue import Catalogue
-from counterfoil.orchestrator.cli.options import Place
+from counterfoil.orchestrator.cli.options import APP, Db, Json, KeyFile, Permissions, Place, command
 from counterfoil.orchestrator.cli.output import console, print_json, safe, say
 from counterfoil.orchestrator.cli.sources import application
 from counterfoil.orchestrator.operations.words import count
 
+if TYPE_CHECKING:
+    from counterfoil.agents.specs import RelatedSpec
+    from counterfoil.credentials import Principal, Scope
+    from counterfoil.orchestrator import Orchestrator
+    from counterfoil.orchestrator.catalogue import Catalogue
 
-async def tools(place: Place, *, json: bool) -> None:
-    async with AsyncExitStack() as stack:
-        _, catalogue, _ = await application(place)._setup.code(stack)
-    (print_json if json else _show)(_describe(catalogue))
+commands = typer.Typer()
+
+As = Annotated[str | None, Option("--as", metavar="USER", help="Only what this user is offered.")]
 
 
-def _describe(catalogue: Catalogue) -> dict[str, Any]:
+@commands.command()
+@command
+async def tools(
+    app: Annotated[str, Argument(metavar="MODULE:NAME", help=APP)],
+    user: As = None,
+    permissions: Permissions = None,
+    tenant: Annotated[str | None, Option(metavar="NAME", help="The user's.")] = None,
+    db: Db = None,
+    keys: KeyFile = None,
+    json: Json = False,
+) -> None:
+    """Print all that an application's agents can reach. Calls no model and writes nothing."""
+    from counterfoil.credentials import Principal
+    from counterfoil.orchestrator.app import setup_of
+
+    if user is None and (permissions or tenant is not None):
+        raise typer.BadParameter("--permission and --tenant describe the user in --as. Give that too.")
+    loaded = application(Place(db, keys, app))
+    if user is None:
+        async with AsyncExitStack() as stack:
+            _, catalogue, _ = await setup_of(loaded).code(stack)
+        (print_json if json else _print_catalogue)(_catalogue_json(catalogue))
+    else:
+        found = await _offers_json(
+            loaded, Principal(user, permissions or [], "default" if tenant is None else tenant)
+        )
+        (print_json if json else _print_offers)(found)
+
+
+def _catalogue_json(catalogue: "Catalogue") -> dict[str, Any]:
     """`through` is an upper bound: it heeds the depth limit, and not the scopes on the way."""
     tools = []
     for name, tool in sorted(catalogue.tools.items()):
@@ -34,13 +65,16 @@ def _describe(catalogue: Catalogue) -> dict[str, Any]:
             if 0 < reach.tools.get(name, 0) <= catalogue.max_depth
         ]
         tools.append({**dict(tool), "agents": owners, "through": through})
-    agents = [
-        {key: value for key, value in agent if key != "instructions"} for agent in catalogue.agents.values()
-    ]
+    agents = []
+    for name, agent in catalogue.agents.items():
+        supervisors = [other.name for other in catalogue.agents.values() if name in other.delegates]
+        agents.append(
+            {key: value for key, value in agent if key != "instructions"} | {"supervisors": supervisors}
+        )
     return {"tools": tools, "agents": agents, "max_depth": catalogue.max_depth}
 
 
-def _show(found: Mapping[str, Any]) -> None:
+def _print_catalogue(found: Mapping[str, Any]) -> None:
     say(count(len(found["tools"]), "tool"), "bold underline")
     for tool in found["tools"]:
         effect = (
@@ -48,14 +82,14 @@ def _show(found: Mapping[str, Any]) -> None:
         )
         anyone = "none: public, even with no user" if tool["public"] else "none: any user"
         through = f"; through {', '.join(tool['through'])}" if tool["through"] else ""
-        block(
+        _block(
             f"{tool['name']}({', '.join(tool['kinds'])})",
             effect,
             [
                 ("permission", [tool["permission"] or anyone]),
                 ("relation", _relations(tool["requires"]) or ["none"]),
                 ("approval", _approval(tool) or ([] if tool["read_only"] else ["none"])),
-                ("returns", [", ".join(tool["result_fields"]) or "a plain value"]),
+                ("returns", _returns(tool)),
                 ("agents", [", ".join(tool["agents"]) + through]),
             ],
         )
@@ -63,21 +97,79 @@ def _show(found: Mapping[str, Any]) -> None:
     say()
     say(f"{count(len(found['agents']), 'agent')}, with delegation over at most {depth}", "bold underline")
     for number, agent in enumerate(found["agents"]):
-        block(
+        _block(
             agent["name"],
             "" if number else "default entry",
             [
                 ("permission", [agent["permission"] or "none"]),
                 ("relation", _relations(agent["requires"])),
-                ("scope", _scope(agent["scope"] or Scope())),
+                ("scope", _scope(agent["scope"]) if agent["scope"] else []),
                 ("tools", [", ".join(agent["tools"]) or "none"]),
                 ("delegates", [", ".join(agent["delegates"])] if agent["delegates"] else []),
+                ("entry", _direct_entry(agent)),
             ],
         )
 
 
-def block(title: str, remark: str, fields: Iterable[tuple[str, Sequence[str]]]) -> None:
+async def _offers_json(app: "Orchestrator", user: "Principal") -> dict[str, Any]:
+    from counterfoil.orchestrator.app import replace_setup, setup_of
+    from counterfoil.store import Store
+    from counterfoil.store.errors import Missing
+
+    setup = setup_of(app)
+    try:
+        async with Store(setup.store, read_only=True) as store:
+            location: str | None = store.location
+    except Missing:  # an application that has never run has no tuples yet
+        location = None
+        replace_setup(app, replace(setup, store=":memory:", temporal=None))
+    async with app:
+        offers = await app.offers(user)
+    return {
+        "user": user.id,
+        "tenant": user.tenant,
+        "permissions": sorted(offers.user.permissions),
+        "store": location,
+        "revision": offers.revision,
+        "agents": [
+            {**vars(offer), "hidden": [item._asdict() for item in offer.hidden]} for offer in offers.agents
+        ],
+    }
+
+
+def _print_offers(found: Mapping[str, Any]) -> None:
+    graph = f"revision {found['revision']} in {found['store']}" if found["store"] else "none: no store yet"
+    fields = [("tenant", [found["tenant"]]), ("holds", found["permissions"] or ["no permission"])]
+    _block(found["user"], "", [*fields, ("tuples", [graph])])
+    for agent in found["agents"]:
+        if agent["refused"]:
+            _block(agent["name"], "", [("refused", [agent["refused"]])])
+            continue
+        tools = [
+            f"{name}, where {' and '.join(_constraints(rules))}" if rules else name
+            for name, rules in agent["tools"].items()
+        ]
+        delegates = [
+            f"{name}, with {', '.join(passed) or 'no tools'}" for name, passed in agent["delegates"].items()
+        ]
+        hidden = [
+            f"{'agent ' if item['kind'] == 'agent' else ''}{item['name']}: {item['detail']}"
+            for item in agent["hidden"]
+        ]
+        _block(
+            agent["name"],
+            "",
+            [("offered", tools or ["no tools"]), ("delegates", delegates), ("hidden", hidden)],
+        )
+    say()
+    say("Each agent is shown as a run's entry. As a sub-agent it gets this at most.", "dim")
+
+
+def _block(title: str, remark: str, fields: Iterable[tuple[str, Sequence[str]]]) -> None:
     """Nothing is cut: a long value folds under itself."""
+    from rich.padding import Padding
+    from rich.table import Table
+
     grid = Table.grid(padding=(0, 1))
     grid.add_column(style="dim", no_wrap=True, min_width=10)
     grid.add_column(overflow="fold")
@@ -90,12 +182,19 @@ def block(title: str, remark: str, fields: Iterable[tuple[str, Sequence[str]]]) 
     out.print(Padding.indent(grid, 2))
 
 
-def constraints(rules: Mapping[str, object]) -> list[str]:
+def _constraints(rules: Mapping[str, object]) -> list[str]:
     return [f"{name} is {rule}" for name, rule in rules.items()]
 
 
-def _relations(needs: Iterable[RelatedSpec]) -> list[str]:
+def _relations(needs: Iterable["RelatedSpec"]) -> list[str]:
     return [f"{need.relation} of {need.object}{' (with a lookup)' if need.lookup else ''}" for need in needs]
+
+
+def _returns(tool: Mapping[str, Any]) -> list[str]:
+    fields = [", ".join(tool["result_fields"])] if tool["result_fields"] else []
+    if tool["open_keys"]:
+        fields.append("plain values under any keys, which no type lists")
+    return fields or ["a plain value"]
 
 
 def _approval(tool: Mapping[str, Any]) -> list[str]:
@@ -105,17 +204,24 @@ def _approval(tool: Mapping[str, Any]) -> list[str]:
     return [
         f"by {who} with {rule.permission}",
         *(f"who is {need}" for need in _relations(rule.requires)),
-        *([f"unless {' and '.join(constraints(rule.unless))}"] if rule.unless else []),
+        *([f"unless {' and '.join(_constraints(rule.unless))}"] if rule.unless else []),
         f"within {str(timedelta(seconds=rule.expires_seconds)).removesuffix(', 0:00:00')}",
     ]
 
 
-def _scope(scope: Scope) -> list[str]:
+def _direct_entry(agent: Mapping[str, Any]) -> list[str]:
+    if not agent["supervisors"]:
+        return []
+    supervisors = ", ".join(agent["supervisors"])
+    return [f'app.run(agent="{agent["name"]}") enters it directly, past the scope of {supervisors}']
+
+
+def _scope(scope: "Scope") -> list[str]:
     budgets = {"s of life": scope.ttl, "further hops": scope.depth}
     budgets |= {"calls": scope.max_calls, "model tokens": scope.max_tokens}
     return [
         *([] if scope.tools is None else [f"only {', '.join(scope.tools) or 'no tools'}"]),
-        *constraints(scope.arguments),
+        *_constraints(scope.arguments),
         *(f"at most {most:.15g} {unit}" for unit, most in budgets.items() if most is not None),
         *(f"{name} adds up to at most {total}" for name, total in scope.totals.items()),
     ]

@@ -1,51 +1,98 @@
-"""A worker process: what it checks at start-up, and how it stops."""
+"""`counterfoil worker`: what it checks at start-up, and how it stops."""
 
-import asyncio
 import logging
 import signal
-from pathlib import Path
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
-from counterfoil.orchestrator.cli.output import SafeFormatter, console, safe
-from counterfoil.orchestrator.cli.sources import load_app
+import typer
+from typer import Argument, Option
+
+from counterfoil.orchestrator.cli.options import Db, KeyFile, command
+from counterfoil.orchestrator.cli.output import SafeFormatter, say
+from counterfoil.orchestrator.cli.sources import import_app
 from counterfoil.orchestrator.errors import BadRequest, Conflict
-from counterfoil.orchestrator.runtime.temporal import fit
+
+if TYPE_CHECKING:
+    from counterfoil.orchestrator.runtime.temporal.fleet import Fleet
+
+commands = typer.Typer()
+
+App = Annotated[
+    str,
+    Argument(metavar="MODULE:NAME", help="Your Orchestrator with temporal=, or a function that returns it."),
+]
+MaxRuns = Annotated[int, Option(min=1, help="Runs to drive at once.")]
+Drain = Annotated[int, Option(min=0, help="How long running tools may go on after SIGTERM.")]
+Shared = Annotated[
+    bool, Option("--shared-store", help="Start even if there are runs of agents that the app lacks.")
+]
 
 
-def say(text: str) -> None:
-    console(stderr=True).print(safe(text), soft_wrap=True)
-
-
-async def work(
-    app: str, db: str | None, keys: Path | None, *, max_runs: int, drain_seconds: int, shared_store: bool
+@commands.command()
+@command
+async def worker(
+    app: App,
+    db: Db = None,
+    keys: KeyFile = None,
+    max_runs: MaxRuns = 200,
+    drain_seconds: Drain = 25,
+    shared_store: Shared = False,
 ) -> None:
-    loaded = load_app(app, db, keys, write=True, itself=True)
-    if loaded._setup.temporal is None:
+    """Drive the runs that Temporal hands out.
+
+    It goes on until SIGTERM or Ctrl-C.
+    """
+    from counterfoil.orchestrator.app import dispatcher_of, replace_setup, setup_of
+
+    loaded = import_app(app)
+    setup = setup_of(loaded)
+    if setup.temporal is None:
         raise BadRequest(f'{app} drives its own runs. Give its Orchestrator temporal="HOST:PORT".')
+    replace_setup(loaded, replace(setup, store=db or setup.store, keys=keys or setup.keys))
     handler = logging.StreamHandler()
     handler.setFormatter(SafeFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])  # unless the app has its own
-    async with loaded:
+    async with loaded:  # first, since it explains a missing temporalio
         from counterfoil.orchestrator.runtime.temporal.fleet import Fleet
-        from counterfoil.orchestrator.runtime.temporal.worker import Worker
 
-        fleet = loaded._owner
+        fleet = dispatcher_of(loaded)
         assert isinstance(fleet, Fleet)
-        differences = await fit.differences(fleet.services)  # and refuses keys that didn't write this log
-        if not shared_store and (missing := await fit.missing_agents(fleet.services)):
-            needs = ", ".join(f"{agent!r} (run {run})" for agent, run in missing.items())
-            raise Conflict(
-                f"Unfinished runs need agents that {app} lacks: {needs}. Add the agents or cancel the runs. "
-                "If they are another application's, give each its own task_queue= and pass --shared-store."
-            )
-        if differences and not shared_store:
-            say(f"Warning: the newest run was asked for by code that differs in {', '.join(differences)}.")
-        working = Worker(fleet, max_runs=max_runs, drain_seconds=drain_seconds)
+        await _check_code(fleet, app, shared_store=shared_store)
+        await _work(fleet, max_runs, drain_seconds)
 
-        def stop() -> None:
-            working.stop()
-            say("Stopping. Running tools may finish, unless you signal again.")
 
-        for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, stop)
-        place = f"{fleet.log.store.location}, task queue {fleet.task_queue} at {fleet.settings.address}"
-        await working.run(lambda: say(f"Ready for {max_runs} runs at once from {place}."))
+async def _check_code(fleet: "Fleet", app: str, *, shared_store: bool) -> None:
+    from counterfoil.orchestrator.runtime.temporal import fit
+
+    differences = await fit.differences(fleet.services)  # this also refuses keys that didn't write the log
+    if shared_store:
+        return
+    if missing := await fit.missing_agents(fleet.services):
+        needs = ", ".join(f"{agent!r} (run {run})" for agent, run in missing.items())
+        raise Conflict(
+            f"Unfinished runs need agents that {app} lacks: {needs}. Add the agents or cancel the runs. "
+            "If they are another application's, give each its own task_queue= and pass --shared-store."
+        )
+    if differences:
+        say(
+            f"Warning: the newest run was asked for by code that differs in {', '.join(differences)}.",
+            stderr=True,
+        )
+
+
+async def _work(fleet: "Fleet", max_runs: int, drain_seconds: int) -> None:
+    import asyncio
+
+    from counterfoil.orchestrator.runtime.temporal.worker import Worker
+
+    working = Worker(fleet, max_runs=max_runs, drain_seconds=drain_seconds)
+
+    def stop() -> None:
+        working.stop()
+        say("Stopping. Running tools may finish, unless you signal again.", stderr=True)
+
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    place = f"{fleet.log.store.location}, task queue {fleet.task_queue} at {fleet.settings.address}"
+    await working.run(lambda: say(f"Ready for {max_runs} runs at once from {place}.", stderr=True))

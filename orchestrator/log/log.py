@@ -47,7 +47,7 @@ class Log:
 
     async def catalogue(self, digest: str) -> Catalogue:
         if digest not in self.catalogues:
-            events, head = await self.streams.read(CATALOGUES + digest, trusted=False)  # its name is its hash
+            events, head = await self.streams.read(CATALOGUES + digest, trusted=False)
             if head.hash.hex()[:32] != digest or not isinstance(events[0], Catalogue):
                 raise BrokenLog(CATALOGUES + digest, 1, "it is missing or was rewritten")
             self.catalogues[digest] = events[0]

@@ -1,17 +1,23 @@
 """Reading and writing streams of events. Every append is sealed: the stream's new head is signed."""
 
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
 import anyio
 
 from counterfoil import store as db
-from counterfoil.credentials import BadSignature, Keys, UnknownKey
+from counterfoil.credentials import BadSignature, Keys, KeysError, UnknownKey
 from counterfoil.orchestrator.errors import LogError
 from counterfoil.orchestrator.events import Event
 from counterfoil.orchestrator.log.codec import decode, encode
+from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import KEYS, KeyPublished
+
+notices = logging.getLogger("counterfoil.reading")
+"""What a reader could not check, or had to pass over."""
 
 
 class BrokenLog(LogError):
@@ -26,8 +32,8 @@ def sealed_text(store_id: str, stream: str, head: db.Head) -> bytes:
     return f"{store_id}\n{stream}\n{head.seq}\n{head.hash.hex()}".encode()
 
 
-def check_chain(stream: str, records: Sequence[db.Record], head: db.Head) -> db.Head:
-    for record in records:
+async def check_chain(stream: str, records: Sequence[db.Record], head: db.Head) -> db.Head:
+    async for record in paced(records):
         if record.seq != head.seq + 1:
             raise BrokenLog(stream, head.seq + 1, "it is missing")
         head = db.chain(head, record.body)
@@ -36,7 +42,7 @@ def check_chain(stream: str, records: Sequence[db.Record], head: db.Head) -> db.
     return head
 
 
-def check_seal(keys: Keys, store_id: str, stream: str, page: db.Page, head: db.Head) -> None:
+def check_seal(keys: Keys | None, store_id: str, stream: str, page: db.Page, head: db.Head) -> None:
     """`head` is where the stream's records really end."""
     if head.seq < page.head.seq:
         raise BrokenLog(stream, head.seq + 1, f"it is missing: the stream had {page.head.seq} events")
@@ -44,6 +50,8 @@ def check_seal(keys: Keys, store_id: str, stream: str, page: db.Page, head: db.H
         raise BrokenLog(stream, page.head.seq + 1, "it was added without the signing key")
     if head == db.EMPTY and page.seal is None:
         return
+    if keys is None:
+        raise BrokenLog(stream, head.seq, "the log publishes no key to check its seal with")
     try:
         keys.verify(sealed_text(store_id, stream, head), page.seal or b"")
     except UnknownKey:
@@ -54,9 +62,9 @@ def check_seal(keys: Keys, store_id: str, stream: str, page: db.Page, head: db.H
         raise BrokenLog(stream, head.seq, problem) from None
 
 
-def decode_all(records: Sequence[db.Record]) -> list[Event]:
+async def decode_all(records: Sequence[db.Record]) -> list[Event]:
     events = []
-    for record in records:
+    async for record in paced(records):
         try:
             events.append(decode(record.body))
         except LogError as error:
@@ -64,8 +72,24 @@ def decode_all(records: Sequence[db.Record]) -> list[Event]:
     return events
 
 
+async def publications(store: db.Store) -> list[KeyPublished]:
+    """What the log says of its own keys. Whoever can edit the log can add to them."""
+    found = []
+    for record in (await store.read(KEYS)).records:
+        with suppress(LogError, KeysError):  # verifying the stream names the damage
+            if isinstance(event := decode(record.body), KeyPublished):
+                Keys.from_jwks({"keys": [event.jwk]})
+                found.append(event)
+    return found
+
+
+async def published_keys(store: db.Store) -> Keys | None:
+    found = [event.jwk for event in reversed(await publications(store))]
+    return Keys.from_jwks({"keys": found}) if found else None
+
+
 class Streams:
-    """Keys are touched only to write, or to read what will be acted on."""
+    """A store, with the keys that seal and check its streams."""
 
     def __init__(self, store: db.Store, keys: Keys | Path | None, *, create_keys: bool) -> None:
         self.store = store
@@ -73,16 +97,19 @@ class Streams:
         self._create = create_keys
         self._keys: Keys | None = None
         self._published: set[str] = set()
+        self._keys_from_log: Keys | None = None
         self._lock = anyio.Lock()
 
     @property
     def key_file(self) -> Path | None:
         return self._source if isinstance(self._source, Path) else None
 
-    @property
-    def has_keys(self) -> bool:
-        file = self.key_file
-        return bool(self._keys or isinstance(self._source, Keys) or (file and file.exists()))
+    async def keys_at_hand(self) -> Keys | None:
+        """The keys if they can be read. Unlike `keys`, this never makes any."""
+        with suppress(KeysError, OSError):
+            if self._keys or isinstance(self._source, Keys) or (self._source and self._source.exists()):
+                return await self.keys()
+        return None
 
     async def keys(self) -> Keys:
         if self._keys is None:
@@ -137,12 +164,32 @@ class Streams:
     async def read(
         self, stream: str, after: db.Head = db.EMPTY, *, trusted: bool
     ) -> tuple[list[Event], db.Head]:
-        """The chain is always checked. With `trusted` the seal is too, which takes the keys."""
+        """The chain and the seal are always checked.
+
+        `trusted` is for what will be acted on, and insists on keys from outside the log. Without it, the
+        log's own keys serve when no others are at hand.
+        """
         page = await self.store.read(stream, after.seq)
-        head = check_chain(stream, page.records, after)
-        if trusted:
-            check_seal(await self.keys(), self.store.id, stream, page, head)
-        return decode_all(page.records), head
+        head = await check_chain(stream, page.records, after)
+        if keys := await (self.keys() if trusted else self.keys_at_hand()):
+            check_seal(keys, self.store.id, stream, page, head)
+        else:
+            await self._check_with_keys_from_log(stream, page, head)
+        return await decode_all(page.records), head
+
+    async def _check_with_keys_from_log(self, stream: str, page: db.Page, head: db.Head) -> None:
+        try:
+            check_seal(self._keys_from_log, self.store.id, stream, page, head)
+        except BrokenLog:  # the keys have not been read yet, or one may have been added since
+            keys = await published_keys(self.store)
+            if keys and not self._keys_from_log:
+                notices.warning(
+                    "No key file can be read%s, so seals are checked with the log's own keys, which "
+                    "whoever can edit the log can add to. Name the file with keys= or --keys.",
+                    f" at {self.key_file}" if self.key_file else "",
+                )
+            self._keys_from_log = keys
+            check_seal(keys, self.store.id, stream, page, head)
 
     async def last(self, stream: str) -> tuple[Event | None, db.Head]:
         """A stream's newest event, trusted, at a cost that doesn't grow with the stream."""

@@ -5,11 +5,14 @@ a bounded number of heads that have changed, and names the hash of the one befor
 one's sealed head, so it vouches for them all.
 """
 
+import json
+import os
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple, Self
+from pathlib import Path
+from typing import NamedTuple
 
 from counterfoil import store as db
 from counterfoil.orchestrator.errors import BadRequest, LogError
@@ -38,15 +41,45 @@ class Checkpoint(NamedTuple):
     def __str__(self) -> str:
         return f"{PREFIX}{self.store}.{self.number}.{urlsafe_b64encode(self.hash + self.seal).decode()}"
 
-    @classmethod
-    def parse(cls, line: str) -> Self:
-        if not (parts := _LINE.fullmatch(line.strip())):
-            raise BadRequest(
-                f"{line.strip()[:40]!r} is not a checkpoint, or is cut short. "
-                "Give the whole line that `counterfoil checkpoint` printed."
-            )
-        signed = urlsafe_b64decode(parts[3])
-        return cls(parts[1], int(parts[2]), signed[:32], signed[32:])
+
+def read_checkpoints(given: str | os.PathLike[str]) -> list[Checkpoint]:
+    """From any number of lines, or from the file that holds them."""
+    if not isinstance(given, str | os.PathLike):
+        raise BadRequest("checkpoint= takes the text of one or more checkpoints, or the path of their file.")
+    if isinstance(given, str) and given.strip().startswith(PREFIX):
+        source, text = "the checkpoint", given
+    else:
+        source, text = str(given), _read_text(Path(given))
+    found = [
+        _parse(word, f"Line {number} of {source}")
+        for number, line in enumerate(text.splitlines(), 1)
+        for word in line.split()
+    ]
+    if not found:
+        raise BadRequest(f"{source} is empty. It should hold what `counterfoil checkpoint` printed.")
+    return found
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))  # PowerShell's `>>` writes UTF-16
+    except OSError as error:
+        raise BadRequest(
+            f"{str(path)[:200]!r} is neither a checkpoint nor a file ({error.strerror})."
+        ) from None
+    except UnicodeError:
+        raise BadRequest(f"{path} is not UTF-8 text. Save it as that.") from None
+
+
+def _parse(word: str, where: str) -> Checkpoint:
+    if not (parts := _LINE.fullmatch(word)):
+        raise BadRequest(
+            f"{where}: {word[:40]!r} is not a checkpoint, or is cut short. "
+            "Give only whole lines that `counterfoil checkpoint` printed."
+        )
+    signed = urlsafe_b64decode(parts[3])
+    return Checkpoint(parts[1], int(parts[2]), signed[:32], signed[32:])
 
 
 def tombstone(page: db.Page) -> StreamErased | None:

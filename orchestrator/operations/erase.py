@@ -1,12 +1,15 @@
 """Erasing finished runs. A session goes whole or not at all, since its runs share their history."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from counterfoil import store as db
-from counterfoil.orchestrator.errors import Gone, LogError, NotFound
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator.core.related import moment
+from counterfoil.orchestrator.errors import BadRequest, Gone, LogError, NotFound
 from counterfoil.orchestrator.log.codec import encode
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
@@ -35,16 +38,62 @@ class Kept(NamedTuple):
 
 
 @dataclass
-class Plan:
+class Erasure:
+    """What was erased, or would be."""
+
     groups: list[Group] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
     """What was selected and can't be erased now."""
+    idle_since: datetime | None = None
+    """The time that `older_than` came to."""
+
+    @property
+    def runs(self) -> list[str]:
+        return [run for group in self.groups for run in group.runs]
 
 
-async def plan(log: Log, *, user: str | None, tenant: str | None, before: datetime | None) -> Plan:
-    """All of the conditions must hold, and `before` for the last event of a session's every run."""
-    made, seen = Plan(), set[str]()
-    async for info in run_streams(log, Query(user, tenant, until=before)):
+async def erase_matching(
+    log: Log,
+    *,
+    user: Principal | str | None,
+    tenant: str | None,
+    older_than: timedelta | datetime | None,
+    dry_run: bool,
+    confirm: Callable[[Erasure], bool] | None,
+) -> Erasure:
+    """Plan, ask, erase exactly what was planned, and clear out the old bytes."""
+    if user is None and tenant is None and older_than is None:
+        raise BadRequest("Say what to erase: user=, tenant= or older_than=. Several must all hold.")
+    query = Query(user, tenant, until=_cutoff(older_than, moment(log.now())))
+    if dry_run:
+        return await plan(log, query)
+    await log.streams.signer(log.now())  # first, so that the plan checks seals with the real keys
+    planned = await plan(log, query)
+    if planned.groups and confirm and confirm(planned) is not True:
+        raise BadRequest("Not confirmed, so nothing was erased.")
+    done = await erase(log, planned)
+    try:
+        await log.store.scrub()  # even after erasing nothing, to finish what was interrupted
+    except db.StoreError as error:
+        error.add_note("The runs are erased, but their bytes may remain. Erase again to clear them out.")
+        raise
+    return done
+
+
+def _cutoff(older_than: timedelta | datetime | None, now: datetime) -> datetime | None:
+    if isinstance(older_than, timedelta) and older_than >= timedelta(0):
+        return now - min(older_than, now - moment(0))
+    if older_than is None or (isinstance(older_than, datetime) and older_than.utcoffset() is not None):
+        return older_than
+    raise BadRequest(
+        f"older_than= takes a timedelta from zero up, or a datetime with a time zone, not {older_than!r}."
+    )
+
+
+async def plan(log: Log, query: Query) -> Erasure:
+    """All of the conditions must hold, and `until` for the last event of a session's every run."""
+    made, seen = Erasure(idle_since=query.until), set[str]()
+    async for info in run_streams(log, query):
         if info.state == ERASED or (run_id := info.name.removeprefix(RUNS)) in seen:
             continue
         try:
@@ -56,9 +105,9 @@ async def plan(log: Log, *, user: str | None, tenant: str | None, before: dateti
             made.kept.append(Kept(run_id, f"it fails verification: {error}"))
             continue
         # The index isn't signed, so the events have the last word on whose run this is.
-        if user not in (None, group.user) or tenant not in (None, group.tenant):
+        if not {("user", group.user), ("tenant", group.tenant)}.issuperset(query.labels):
             continue
-        if before is not None and latest >= before.timestamp():
+        if query.until is not None and latest >= query.until.timestamp():
             continue
         if unfinished:
             made.kept.append(unfinished)
@@ -69,12 +118,12 @@ async def plan(log: Log, *, user: str | None, tenant: str | None, before: dateti
 
 async def _group(log: Log, run_id: str, seen: set[str]) -> tuple[Group, float, Kept | None]:
     """A run's group, the time of its last event, and a run of it that has not ended."""
-    first = await Journal.load(log, run_id)
+    first = await Journal.load(log, run_id, trusted=False)
     request = first.state.request
     group = Group([run_id], request.user.id if request.user else None, first.state.tenant, None, {}, {})
     if request.user and request.session is not None and admitted(first.events):
         stream = session_stream(request.user, request.session)
-        events, group.heads[stream] = await log.streams.read(stream, trusted=True)
+        events, group.heads[stream] = await log.streams.read(stream, trusted=False)
         runs = [event.run for event in events if isinstance(event, SessionJoined)]
         if run_id not in runs:
             raise LogError("its session doesn't list it.")
@@ -84,7 +133,7 @@ async def _group(log: Log, run_id: str, seen: set[str]) -> tuple[Group, float, K
         seen.update(runs)
     latest, unfinished = 0.0, None
     for run in group.runs:
-        journal = first if run == run_id else await Journal.load(log, run)
+        journal = first if run == run_id else await Journal.load(log, run, trusted=False)
         group.heads[journal.stream], latest = journal.head, max(latest, journal.state.now)
         if not journal.state.ending and not unfinished:
             whole = ", so its whole session stays" if len(group.runs) > 1 else ""
@@ -92,9 +141,9 @@ async def _group(log: Log, run_id: str, seen: set[str]) -> tuple[Group, float, K
     return group, latest, unfinished
 
 
-async def erase(log: Log, planned: Plan) -> Plan:
+async def erase(log: Log, planned: Erasure) -> Erasure:
     """Gives what was really erased and kept. The old bytes stay in the file until `store.scrub`."""
-    done = Plan(kept=list(planned.kept))
+    done = Erasure([], list(planned.kept), planned.idle_since)
     for start in range(0, len(planned.groups), PAGE):
         groups = planned.groups[start : start + PAGE]
         outcomes = await asyncio.gather(*(_erase(log, group) for group in groups), return_exceptions=True)

@@ -27,7 +27,7 @@ from counterfoil.orchestrator.log.history import History
 from counterfoil.orchestrator.log.journal import checked_id
 from counterfoil.orchestrator.log.log import Log, catalogue_digest
 from counterfoil.orchestrator.log.records import CATALOGUES, RUNS
-from counterfoil.orchestrator.log.streams import check_chain, check_seal, decode_all
+from counterfoil.orchestrator.log.streams import check_chain, check_seal, decode_all, notices
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.explain import explain
 from counterfoil.orchestrator.operations.recording import Recording, Walk, catalogues_of
@@ -70,13 +70,14 @@ class _File(Frozen):
 async def export(log: Log, run_id: str, path: Path, changes: Sequence[Changes] = ()) -> None:
     """The file also holds what the checks would read under each of `changes`."""
     page, keys = await log.store.read(RUNS + checked_id(run_id)), await log.streams.keys()
-    check_seal(keys, log.store.id, RUNS + run_id, page, check_chain(RUNS + run_id, page.records, db.EMPTY))
+    head = await check_chain(RUNS + run_id, page.records, db.EMPTY)
+    check_seal(keys, log.store.id, RUNS + run_id, page, head)
     # Read after the page, so that the graph and the catalogues cover it even if the run is going on.
     recording = await Recording.load(log, run_id, messages=True, trusted=True)
     if isinstance(recording.earlier, CounterfoilError):
         raise recording.earlier
     assert isinstance(recording.graphs, Graph)
-    recorder, events = Recorder(recording.graphs), decode_all(page.records)
+    recorder, events = Recorder(recording.graphs), await decode_all(page.records)
     watched = replace(recording, events=events, graphs=recorder)
     replay(watched)
     _read_through(watched, explained=True)
@@ -126,12 +127,24 @@ def _read_through(recording: Recording, *, explained: bool) -> None:
     hops(walk.state)
 
 
+class RunId(str):
+    """Text that is known to name a run, even if a file has the same name."""
+
+
 def is_file(source: str | os.PathLike[str]) -> bool:
-    """Whether this names an exported file, present or not, rather than a run."""
+    """Whether this names an exported file, whatever runs there are. No run's id holds a slash."""
     if isinstance(source, os.PathLike):
         return True
-    checked_id(source)
-    return source.endswith(".json") or "/" in source or os.path.isfile(source)  # noqa: PTH113 (it never raises)
+    if isinstance(source, RunId):
+        return False
+    return "/" in checked_id(source) or os.path.isfile(source)  # noqa: PTH113 (it never raises)
+
+
+async def run_or_path(source: str | os.PathLike[str], log: Log | None) -> str | Path:
+    """Text may mean either. A file that exists wins, and a run wins over a file that doesn't."""
+    name = os.fspath(source) if isinstance(source, os.PathLike) else checked_id(source)
+    is_run = log is not None and await log.store.head(RUNS + name) != db.EMPTY
+    return Path(name) if is_file(source) or (name.endswith(".json") and not is_run) else name
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +179,17 @@ def read_export(source: str | os.PathLike[str], trusted: Keys | None = None) -> 
         raise DamagedExport(f"{path} is signed, but holds no run that can be read: {cause}") from error
     head = reduce(db.chain, (event.encode() for event in file.events), db.EMPTY)
     return Exported(recording, file.store, head, b64encode(signature[:9], b"-_").decode())
+
+
+def read_recording(source: str | os.PathLike[str]) -> Recording:
+    """For a reader who has no keys to check the file with, and is told so."""
+    recording = read_export(source).recording
+    notices.warning(
+        "%s is checked with its own keys, which whoever can edit it can replace. "
+        "`counterfoil verify --jwks` checks it with yours.",
+        os.fspath(source),
+    )
+    return recording
 
 
 def _parse(path: Path) -> _File:

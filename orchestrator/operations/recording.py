@@ -13,10 +13,12 @@ from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.log.history import Histories, History
 from counterfoil.orchestrator.log.journal import Journal, fold, opening
 from counterfoil.orchestrator.log.log import Log
-from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.log.records import RUNS, StreamErased
+from counterfoil.orchestrator.log.streams import BrokenLog, check_chain, decode_all
 from counterfoil.relations import Graph
 from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.snapshot import Snapshot
+from counterfoil.store import EMPTY
 
 
 class Graphs(Protocol):
@@ -33,11 +35,31 @@ class Recording:
     """Where the session stood when this run started, or why that can't be read."""
     configured: ModelSource | None = None
     """The application's `relation_model` when the run was asked for. A tenant may have had its own."""
+    broken_seal: BrokenLog | None = None
+    """Set only for a caller who asked for the events `despite_seal`, and who has to report it."""
 
     @classmethod
-    async def load(cls, log: Log, run_id: str, *, messages: bool = False, trusted: bool = False) -> Self:
+    async def load(
+        cls,
+        log: Log,
+        run_id: str,
+        *,
+        messages: bool = False,
+        trusted: bool = False,
+        despite_seal: bool = False,
+    ) -> Self:
         """`messages` reads the whole session. Without it, `earlier` has only its hash and turn."""
-        events, _ = await log.streams.read(RUNS + run_id, trusted=trusted)
+        stream, broken_seal = RUNS + run_id, None
+        try:
+            events, _ = await log.streams.read(stream, trusted=trusted)
+        except BrokenLog as error:
+            records = (await log.store.read(stream)).records
+            if not despite_seal or not records:
+                raise
+            await check_chain(stream, records, EMPTY)
+            events, broken_seal = await decode_all(records), error
+            if isinstance(events[0], StreamErased):  # a forged tombstone must not pass for an erasure
+                raise
         request = opening(run_id, events)
         tenant = log.tenant(begin(request).tenant)
         await tenant.refresh(trusted=trusted)
@@ -49,7 +71,8 @@ class Recording:
                 earlier = await (whole.through(request.after) if messages else _ending(log, request.after))
         except CounterfoilError as error:
             earlier = error
-        return cls(run_id, events, catalogues, tenant.graph, earlier, tenant.configured_at(request.revision))
+        configured = tenant.configured_at(request.revision)
+        return cls(run_id, events, catalogues, tenant.graph, earlier, configured, broken_seal)
 
     @property
     def request(self) -> ev.RunRequested:

@@ -1,10 +1,12 @@
 """Finding runs and calls through the store's indexes, newest first, a page at a time."""
 
-import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import events as ev
@@ -13,17 +15,16 @@ from counterfoil.orchestrator.core.state import Status
 from counterfoil.orchestrator.errors import BadRequest, Gone, LogError, NotFound
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.log.streams import notices
+from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.orchestrator.run import Call, describe_call
-from counterfoil.store import Found, StreamInfo
+from counterfoil.store import EMPTY, Found, StreamInfo
 
 Had = Literal["denial", "approval", "unknown"]
-Damaged = Callable[[LogError], None]
+COUNTABLE = ("tool", "user", "reason", "agent", "tenant")
 PAGE = 200
-
-
-def log_damage(error: LogError) -> None:
-    logging.getLogger("counterfoil").error("Passing over a run that can't be read. %s", error)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Query:
         for name, choices in ("had", get_args(Had)), ("status", get_args(Status)):
             if getattr(self, name) not in (None, *choices):
                 raise BadRequest(f"{name} is one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        if self.allowed not in (None, True, False):
+            raise BadRequest(f"allowed is True, False or None, not {self.allowed!r}.")
+        for key, value in *self.labels, ("object", self.object), ("reason", self.reason):
+            if not isinstance(value, str | None):
+                raise BadRequest(f"{key} takes text, not a {type(value).__name__}.")
         for time in self.since, self.until:
             if time is not None and (not isinstance(time, datetime) or time.utcoffset() is None):
                 raise BadRequest(f"since and until take a datetime with a time zone, not {time!r}.")
@@ -73,7 +79,7 @@ async def run_ids(log: Log, query: Query, before: str | None = None, page: int =
 async def run_streams(
     log: Log, query: Query, before: str | None = None, page: int = PAGE
 ) -> AsyncIterator[StreamInfo]:
-    cursor = None if before is None else await _cursor(log, before)
+    cursor = None if before is None else (await run_stream(log, before)).cursor
     (since, until), states = query.span, [query.status] if query.status else []
     while True:
         found = await log.store.streams(
@@ -86,64 +92,120 @@ async def run_streams(
         cursor = found[-1].cursor
 
 
-async def _cursor(log: Log, run_id: str) -> int:
+async def run_stream(log: Log, run_id: str) -> StreamInfo:
+    """The run that a page ended with."""
     cursor = None
     while found := await log.store.streams(RUNS + run_id, before=cursor):  # longer ids may start with it
         for info in found:
             if info.name == RUNS + run_id:
-                return info.cursor
+                return info
         cursor = found[-1].cursor
     raise NotFound(f"There is no run {run_id}. To page, give the id of the last run that you have.")
 
 
-async def _open(log: Log, run_id: str, damaged: Damaged) -> Journal | None:
+async def run_by_prefix(log: Log, prefix: str) -> str:
+    if await log.store.head(RUNS + prefix) != EMPTY:
+        return prefix
+    found = [info.name.removeprefix(RUNS) for info in await log.store.streams(RUNS + prefix, limit=4)]
+    if not found or not prefix:
+        raise NotFound(
+            f"No run in {log.store.location} starts with {prefix!r}. `counterfoil runs` lists them."
+        )
+    if len(found) > 1:
+        raise BadRequest(
+            f"Several runs start with {prefix!r}, such as {', '.join(found)}. Give more of the id."
+        )
+    return found[0]
+
+
+@contextmanager
+def passing_over_damage() -> Iterator[None]:
+    """One erased or damaged run doesn't hide the others. A damaged one is reported."""
     try:
-        return await Journal.load(log, run_id, trusted=False)
+        yield
     except Gone:
         pass
     except (LogError, NotFound) as error:
-        damaged(LogError(str(error)))
-    return None
+        notices.error("Passing over a run that can't be read. %s", error)
 
 
-async def runs(
-    log: Log, query: Query, before: str | None, limit: int, damaged: Damaged = log_damage
-) -> list[Journal]:
-    """Erased runs are left out."""
+def checked_limit(limit: int) -> int:
     if type(limit) is not int or limit < 1:
         raise BadRequest(f"limit is a whole number from 1, not {limit!r}.")
+    return limit
+
+
+async def runs(log: Log, query: Query, before: str | None, limit: int) -> list[Journal]:
+    """Erased runs are left out."""
     found = []
-    async for run_id in run_ids(log, query, before, min(limit, PAGE)):
-        if journal := await _open(log, run_id, damaged):
-            found.append(journal)
-            if len(found) == limit:
-                break
+    async for run_id in run_ids(log, query, before, min(checked_limit(limit), PAGE)):
+        with passing_over_damage():
+            found.append(await Journal.load(log, run_id, trusted=False))
+        if len(found) == limit:
+            break
     return found
 
 
-class Verdict(NamedTuple):
-    """A call as one check left it. One that was retried has several."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FoundCall(Call):
+    """A call as one verdict left it. One that was retried has several."""
 
-    call: Call
     seq: int
+    """The verdict's position in its run."""
     cursor: str
+    """Given as `before`, it finds the calls after this one in the list."""
 
 
-async def calls(log: Log, query: Query, before: str | None, damaged: Damaged) -> AsyncIterator[Verdict]:
-    verdict = None if query.allowed is None else "allowed" if query.allowed else "denied"
+async def calls(log: Log, query: Query, before: str | None, limit: int | None) -> list[FoundCall]:
+    if limit is not None:
+        checked_limit(limit)
+    if not isinstance(before, str | None):
+        raise BadRequest("before= takes the `cursor` of the last call that you have.")
+    found = []
+    async for call, match in _matching_calls(log, query, before):
+        values = {field.name: getattr(call, field.name) for field in fields(call)}
+        found.append(FoundCall(**values, seq=match.record.seq, cursor=match.cursor))
+        if len(found) == limit:
+            break
+    return found
+
+
+async def count_calls(
+    log: Log, query: Query, before: str | None, by: Sequence[str]
+) -> Counter[tuple[Any, ...]]:
+    """How many calls there are for each combination of these fields' values."""
+    if not set(by) <= set(COUNTABLE):
+        raise BadRequest(f"Calls are counted by any of {','.join(COUNTABLE)}, not by {','.join(by)!r}.")
+    counts: Counter[tuple[Any, ...]] = Counter()
+    async for call, _ in _matching_calls(log, query, before):
+        values = {
+            "tool": call.tool,
+            "user": call.user.id if call.user else None,
+            "reason": call.reason,
+            "agent": call.agent,
+            "tenant": call.user.tenant if call.user else "default",
+        }
+        counts[tuple(values[name] for name in by)] += 1
+    return counts
+
+
+async def _matching_calls(log: Log, query: Query, before: str | None) -> AsyncIterator[tuple[Call, Found]]:
+    """Each run is read once, and kept only until the search has gone back past its request."""
+    verdict = {None: None, True: "allowed", False: "denied"}[query.allowed]
     wanted = {"call": verdict, "tool": query.tool, "object": query.object, "reason": query.reason}
     labels = [(key, value) for key, value in wanted.items() if value is not None]
     searches = [labels] if labels else [[("call", "allowed")], [("call", "denied")]]
+    opened: dict[str, _RunVerdicts] = {}
     while page := await _page(log, searches, replace(query, tool=None), before):
-        opened: dict[str, Journal | None] = {}
         for found in page:
-            run_id = found.record.stream.removeprefix(RUNS)
-            if run_id not in opened:
-                opened[run_id] = await _open(log, run_id, damaged)
-            call = (journal := opened[run_id]) and _call(journal, found.record.seq)
+            stream = found.record.stream
+            if stream not in opened:
+                opened[stream] = await _read_verdicts(log, stream.removeprefix(RUNS))
+            call = opened[stream].by_seq.get(found.record.seq)
             if call and query.agent in (None, call.agent):
-                yield Verdict(call, found.record.seq, found.cursor)
-        before = page[-1].cursor
+                yield call, found
+        before, reached = page[-1].cursor, page[-1].order[0]
+        opened = {stream: run for stream, run in opened.items() if run.requested_at <= reached}
 
 
 async def _page(
@@ -158,13 +220,25 @@ async def _page(
     return sorted(found, key=lambda item: item.order, reverse=True)[:PAGE]
 
 
-def _call(journal: Journal, seq: int) -> Call | None:
-    events = journal.events
-    event = events[seq - 1] if seq <= len(events) else None
-    if not isinstance(event, ev.CallAllowed | ev.CallDenied):
-        return None
-    at = next(cause.at for index in range(seq - 1, -1, -1) if isinstance(cause := events[index], ev.Input))
-    call = replace(describe_call(journal.state, journal.state.calls[event.call]), at=moment(at))
-    return (
-        replace(call, reason=None, detail="") if call.reason and isinstance(event, ev.CallAllowed) else call
-    )
+class _RunVerdicts(NamedTuple):
+    requested_at: float
+    by_seq: dict[int, Call]
+
+
+async def _read_verdicts(log: Log, run_id: str) -> _RunVerdicts:
+    with passing_over_damage():
+        events, _ = await log.streams.read(RUNS + run_id, trusted=False)
+        walk = Walk(Recording(run_id, events))
+        verdicts = [
+            (walk.seq, walk.cause.at, event)
+            async for event in paced(walk)
+            if isinstance(event, ev.CallAllowed | ev.CallDenied)
+        ]
+        by_seq = {}
+        async for seq, at, verdict in paced(verdicts):
+            call = replace(describe_call(walk.state, walk.state.calls[verdict.call]), at=moment(at))
+            if call.reason and isinstance(verdict, ev.CallAllowed):  # it was denied only when tried again
+                call = replace(call, reason=None, detail="")
+            by_seq[seq] = call
+        return _RunVerdicts(walk.state.request.at, by_seq)
+    return _RunVerdicts(-math.inf, {})  # kept to the end, so that its damage is reported once

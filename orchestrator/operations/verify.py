@@ -4,28 +4,41 @@ One stream is in memory at a time. Each is read from one snapshot, and whatever 
 before it, so writers in other processes cause no false findings.
 """
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from counterfoil import store as db
 from counterfoil.credentials import Keys, KeysError
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.evolve import begin
-from counterfoil.orchestrator.errors import LogError
+from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log import records as rec
-from counterfoil.orchestrator.log.codec import decode
-from counterfoil.orchestrator.log.journal import fold, opening
+from counterfoil.orchestrator.log.journal import checked_id, fold, opening
 from counterfoil.orchestrator.log.labels import labels
-from counterfoil.orchestrator.log.streams import BrokenLog, check_chain, check_seal, decode_all, sealed_text
-from counterfoil.orchestrator.operations.checkpoint import Checkpoint, losses, tombstone
+from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.pacing import paced
+from counterfoil.orchestrator.log.streams import (
+    BrokenLog,
+    check_chain,
+    check_seal,
+    decode_all,
+    published_keys,
+    sealed_text,
+)
+from counterfoil.orchestrator.operations.checkpoint import Checkpoint, losses, read_checkpoints, tombstone
+from counterfoil.orchestrator.operations.export import DamagedExport, read_export
 from counterfoil.store.changes import kind_of
 
 MAX_FINDINGS = 100
 REMEMBERED_SESSIONS = 1024
 ATTEMPTS = 3
+
+KeyChoice = Keys | Literal["log"] | None
+"""None means the keys at hand, and the log's own for want of those."""
 
 
 class Finding(NamedTuple):
@@ -35,36 +48,36 @@ class Finding(NamedTuple):
     problem: str
 
 
+class Origin(NamedTuple):
+    """Where an exported file came from, to compare with the log or a checkpoint."""
+
+    key: str
+    store: str
+    run: str
+    hash: str
+
+
 @dataclass
 class Report:
+    keys: Literal["outside", "log", "file"]
+    """Where the keys came from. Those that the log or the file itself holds prove less."""
+    checkpoint: int | None = None
+    """The number of the newest one given. Without any, a deleted run or a rollback can go unseen."""
+    origin: Origin | None = None
     streams: Counter[str] = field(default_factory=Counter)
     """Those that were checked, by kind. An erased run counts as "erased"."""
     events: int = 0
     findings: list[Finding] = field(default_factory=list)
     """The first hundred."""
     more: int = 0
+    """How many findings there are beyond those."""
 
-    def add(self, error: BrokenLog) -> None:
-        if len(self.findings) < MAX_FINDINGS:
-            self.findings.append(Finding(error.stream, error.seq, error.problem))
-        else:
-            self.more += 1
+    @property
+    def ok(self) -> bool:
+        return not self.findings
 
-
-async def published(store: db.Store) -> list[rec.KeyPublished]:
-    """What the log says of its own keys. Whoever can edit the log can add to them."""
-    found = []
-    for record in (await store.read(rec.KEYS)).records:
-        with suppress(LogError, KeysError):  # verifying the stream names the damage
-            if isinstance(event := decode(record.body), rec.KeyPublished):
-                Keys.from_jwks({"keys": [event.jwk]})
-                found.append(event)
-    return found
-
-
-async def published_keys(store: db.Store) -> Keys | None:
-    found = [event.jwk for event in reversed(await published(store))]
-    return Keys.from_jwks({"keys": found}) if found else None
+    def __bool__(self) -> bool:
+        return self.ok
 
 
 def admitted(events: Sequence[ev.Event]) -> bool:
@@ -73,28 +86,58 @@ def admitted(events: Sequence[ev.Event]) -> bool:
 
 
 async def verify(
-    store: db.Store,
-    keys: Keys | None = None,
-    *,
-    run_id: str | None = None,
-    checkpoints: Sequence[Checkpoint] = (),
+    log: Log, run_id: str | None, keys: KeyChoice, checkpoint: str | os.PathLike[str] | None
 ) -> Report:
-    """Every stream, or one run and those that it rests on. Without `keys`, the log's own are used."""
-    verifier = _Verifier(store, keys)
+    """Every stream, or one run and those that it rests on."""
+    checkpoints = [] if checkpoint is None else read_checkpoints(checkpoint)
+    store = log.store
+    outside = await log.streams.keys_at_hand() if keys is None else _given(keys)
+    verifier = _Verifier(store, outside)
+    verifier.report.checkpoint = max((line.number for line in checkpoints), default=None)
     await verifier.load_keys()
-    vouched = [checkpoint.number for checkpoint in checkpoints if await verifier.vouch(checkpoint)]
+    vouched = [line.number for line in checkpoints if await verifier.vouch(line)]
     if run_id is None:
         async for page in store.names():
             for name in page:
                 await verifier.stream(name)
     else:
-        run = rec.RUNS + run_id
+        run = rec.RUNS + checked_id(run_id)
         verifier.only = {run, rec.KEYS, *await verifier.stream(run)}
         for name in sorted(verifier.only - {run}):
             await verifier.stream(name)
         for number in range(1, max(vouched, default=0) + 1):
             await verifier.stream(f"{rec.CHECKPOINTS}{number}")
     return verifier.report
+
+
+def verify_file(
+    path: str | os.PathLike[str], keys: KeyChoice, checkpoint: str | os.PathLike[str] | None
+) -> Report:
+    """An exported run. It may come from any log, so only keys that are given for it count."""
+    if checkpoint is not None:
+        raise BadRequest("A checkpoint covers a database, not an exported file.")
+    outside = _given(keys)
+    report = Report("outside" if outside else "file")
+    try:
+        exported = read_export(path, outside)
+    except DamagedExport as error:
+        report.findings.append(Finding(os.fspath(path), 1, str(error)))
+    else:
+        report.events = exported.head.seq
+        report.origin = Origin(
+            exported.key, exported.store, exported.recording.run_id, exported.head.hash.hex()
+        )
+    return report
+
+
+def _given(keys: KeyChoice) -> Keys | None:
+    if isinstance(keys, Keys):
+        return keys
+    if keys not in (None, "log"):
+        raise BadRequest(
+            'keys= takes Keys, such as Keys.from_jwks(...), or "log" for those that the log has.'
+        )
+    return None
 
 
 @dataclass
@@ -111,11 +154,17 @@ class _Expected:
 
 class _Verifier:
     def __init__(self, store: db.Store, keys: Keys | None) -> None:
-        self.store, self.report = store, Report()
+        self.store, self.report = store, Report("outside" if keys else "log")
         self.only: set[str] | None = None
         self._given = self._keys = keys
         self._keys_head = db.EMPTY
         self._sessions: dict[str, set[str]] = {}
+
+    def add(self, error: BrokenLog) -> None:
+        if len(self.report.findings) < MAX_FINDINGS:
+            self.report.findings.append(Finding(error.stream, error.seq, error.problem))
+        else:
+            self.report.more += 1
 
     async def load_keys(self) -> bool:
         """Whether the log's keys have changed, as they do when one is rotated meanwhile."""
@@ -139,7 +188,7 @@ class _Verifier:
                 if self._keys:
                     self._keys.verify(sealed_text(line.store, line.stream, head), line.seal)
                     return True
-        self.report.add(BrokenLog(line.stream, 1, problem))
+        self.add(BrokenLog(line.stream, 1, problem))
         return False
 
     async def stream(self, name: str) -> list[str]:
@@ -154,7 +203,7 @@ class _Verifier:
                 # An erasure or a rotation may have come between two reads.
                 changed = await self.load_keys() or await self.store.head(name) != page.head
                 if not (changed and attempts_left):
-                    self.report.add(error)
+                    self.add(error)
                     break
         erased = name.startswith(rec.RUNS) and page.state == rec.ERASED
         self.report.streams[rec.ERASED if erased else name.partition("/")[0]] += 1
@@ -162,15 +211,13 @@ class _Verifier:
         return sources
 
     async def _check(self, name: str, page: db.Page) -> list[str]:
-        head = check_chain(name, page.records, db.EMPTY)
+        head = await check_chain(name, page.records, db.EMPTY)
         if head == db.EMPTY:
             raise BrokenLog(name, 1, "it is missing")
-        if self._keys is None:
-            raise BrokenLog(name, head.seq, "the log publishes no key to check its seal with")
         check_seal(self._keys, self.store.id, name, page, head)
         if head != page.head:
             raise BrokenLog(name, head.seq, "the stream's row has another hash than its last event")
-        events, expected = decode_all(page.records), _Expected()
+        events, expected = await decode_all(page.records), _Expected()
         first = events[0]
         if isinstance(first, rec.StreamErased):
             expected.state = rec.ERASED
@@ -188,7 +235,7 @@ class _Verifier:
         state, expected = begin(request), _Expected(created_at=request.at)
         relations = rec.RELATIONS + state.tenant
         revision = (await self.store.head(relations)).seq
-        for seq, event in enumerate(events, 1):
+        async for seq, event in paced(enumerate(events, 1)):
             fold(state, event, seq)
             own, whole = labels(event, state)
             expected.stream |= _digests(whole)
@@ -216,7 +263,7 @@ class _Verifier:
         runs = self._sessions.pop(session, set())
         if run_id not in runs:
             try:
-                runs = set(_joined(decode_all((await self.store.read(session)).records)))
+                runs = set(_joined(await decode_all((await self.store.read(session)).records)))
             except BrokenLog:
                 return True  # the session has a finding of its own
         self._sessions[session] = runs
@@ -240,7 +287,7 @@ class _Verifier:
         if page.state != expected.state:
             problem = f"the index gives its status as {page.state}, and the events as {expected.state}"
             raise BrokenLog(name, last, problem)
-        for seq in sorted(expected.events.keys() | index.events.keys(), key=_position):
+        async for seq in paced(sorted(expected.events.keys() | index.events.keys(), key=_position)):
             found, (digests, since) = index.events.get(seq, {}), expected.events.get(seq, (set(), 0))
             times = set(found.values())
             sound = len(times) == 1 and all(
@@ -266,7 +313,7 @@ class _Verifier:
             raise BrokenLog(name, 1, "the checkpoint before it is missing or was replaced")
         heads = {key: head for key, head in event.heads.items() if self.only is None or key in self.only}
         async for loss in losses(self.store, number, heads):
-            self.report.add(loss)
+            self.add(loss)
 
 
 def _joined(events: Sequence[ev.Event]) -> dict[str, int]:

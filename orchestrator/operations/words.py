@@ -4,14 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def compact(value: Any) -> str:
+    from pydantic_core import to_jsonable_python  # not above, since `counterfoil --help` loads this file
+
     return json.dumps(value, ensure_ascii=False, default=to_jsonable_python)
 
 

@@ -52,9 +52,11 @@ class Setup:
         if not callable(self.clock):
             raise DefinitionError("clock= takes a function that returns a datetime or a Unix time")
         check_host(self.permission_source, self.deps)
-        toolkit = await stack.enter_async_context(
-            open_toolkit(self.agents, guards=self.guards, models=self.models)
-        )
+        if self.agents or self.store == ":memory:":  # which is refused if it has no agent either
+            opening = open_toolkit(self.agents, guards=self.guards, models=self.models)
+            toolkit = await stack.enter_async_context(opening)
+        else:
+            toolkit = Toolkit({}, {}, {}, {})
         catalogue = Catalogue(
             tools=toolkit.tool_specs, agents=toolkit.agent_specs, limits=self.limits, max_depth=self.max_depth
         )
@@ -76,12 +78,15 @@ class Setup:
             ) from error
         return await Fleet.connect(services, settings)
 
+    def log(self, *, create: bool) -> Log:
+        """Its store is not yet open. `create` lets it make a missing database and its first key."""
+        store = self.store if isinstance(self.store, Store) else Store(self.store, create=create)
+        keys = self.keys if isinstance(self.keys, Keys | None) else Path(self.keys)
+        return Log(store, keys, self.clock, create_keys=create and not store.read_only)
+
     async def services(self, stack: AsyncExitStack) -> Services:
         toolkit, catalogue, model = await self.code(stack)
-        store = await stack.enter_async_context(
-            self.store if isinstance(self.store, Store) else Store(self.store)
-        )
-        keys = self.keys if self.keys is None or isinstance(self.keys, Keys) else Path(self.keys)
-        log = Log(store, keys, self.clock, create_keys=True)
+        log = self.log(create=bool(self.agents))  # with no agent, it is there to work on a log that exists
+        await stack.enter_async_context(log.store)
         host = Host(self.permission_source, self.deps, self.limits)
         return Services(log, Tenants(log, model), toolkit, catalogue, host, self.issuer, self.tracer_provider)

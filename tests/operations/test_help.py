@@ -48,6 +48,6 @@ def test_help_loads_only_typer_and_the_declarations():
         "app(['--help'], standalone_mode=False); print(*set(sys.modules) - before, file=sys.stderr)"
     )
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
-    allowed = r"typer.*|counterfoil(\.orchestrator(\.cli(\.(options|worker|commands.*))?)?)?"
+    allowed = r"typer.*|counterfoil(\.orchestrator(\.(cli.*|errors|operations(\.words)?))?)?"
     others = [name for name in loaded.split() if name.partition(".")[0] not in sys.stdlib_module_names]
     assert [name for name in others if not re.fullmatch(allowed, name)] == []

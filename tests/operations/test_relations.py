@@ -40,11 +40,9 @@ async def loaded(relations, file):
 
 async def test_what_is_loaded_can_be_checked_and_listed_without_the_key(loaded, relations, db):
     db.with_name("runs.db.keys").unlink()
-    assert await relations("check", "user:ann", "viewer", "order:7") == (
-        0,
-        "allowed: user:ann viewer order:7 at revision 1\n  user:ann viewer order:7\n",
-        "",
-    )
+    code, out, err = await relations("check", "user:ann", "viewer", "order:7")
+    assert (code, out) == (0, "allowed: user:ann viewer order:7 at revision 1\n  user:ann viewer order:7\n")
+    assert "log's own keys" in err
     denied = await relations("check", "user:bob", "viewer", "order:7", "--json")
     assert denied.code == 1 and denied.json["allowed"] is False
     assert (await relations("list", "user:ann", "viewer", "order")).out == "order:7\norder:8\n"

@@ -119,3 +119,9 @@ async def test_an_agents_own_lookup_is_asked():
 async def test_misuse_is_named(db):
     assert "Can't load" in (await cli("tools", "no_such_module:app")).err
     assert "--as" in (await cli("tools", install(team(db)), "--permission", QUERY)).err
+
+
+async def test_a_sub_agent_is_said_to_be_open_to_direct_entry(db):
+    page = " ".join((await cli("tools", install(team(db)))).out.split())
+    assert 'entry app.run(agent="cashier") enters it directly, past the scope of desk' in page
+    assert 'app.run(agent="desk")' not in page

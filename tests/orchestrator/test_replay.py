@@ -81,9 +81,8 @@ async def test_a_dropped_decision_is_reported(db, run, type):
 
 
 async def test_wording_for_the_operator_may_differ(db, run):
-    rewrite(
-        db, f"run/{run.id}", lambda events: events[position(run, "call.denied") - 1].update(detail="Better.")
-    )
+    seq, keys = position(run, "call.denied"), Keys.load(f"{db}.keys")
+    rewrite(db, f"run/{run.id}", lambda events: events[seq - 1].update(detail="Better."), keys=keys)
     assert (await replayed(db, run)).identical
 
 

@@ -1,0 +1,121 @@
+"""The calls that wait for an approval, and who may answer them."""
+
+from collections.abc import AsyncIterator
+from copy import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+from counterfoil.agents.specs import ApprovalSpec
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.core.facts import Facts
+from counterfoil.orchestrator.core.gate import approver_gate
+from counterfoil.orchestrator.core.state import CallState
+from counterfoil.orchestrator.errors import BadRequest
+from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.operations.search import checked_limit, passing_over_damage, run_stream
+from counterfoil.orchestrator.run import Call, describe_call
+from counterfoil.orchestrator.runtime.commands import _vouch
+from counterfoil.orchestrator.runtime.recovery import UNFINISHED
+from counterfoil.orchestrator.runtime.services import Services
+from counterfoil.store import StreamInfo
+
+IDS_PER_QUERY = 1000
+
+
+class Waiting(NamedTuple):
+    call: Call
+    rule: ApprovalSpec
+
+
+async def waiting_calls(
+    services: Services, tenant: str | None, by: Principal | None, after: str | None, limit: int | None
+) -> list[Waiting]:
+    """Oldest run first. `by` keeps those that this user may answer, as a member of each run's tenant."""
+    if limit is not None:
+        checked_limit(limit)
+    found, held = [], by and _HeldPermissions(services, by)
+    host = copy(services.host)
+    host.source = None
+    without_source = replace(services, host=host)
+    async for journal, call in _unexpired_requests(services.log, tenant, after):
+        rule = journal.catalogue.tools[call.tool].approval
+        assert rule
+        if held:
+            approver = await held.in_tenant(journal.state.tenant, journal.catalogue)
+            if not await _may_answer(without_source, journal, call, rule, approver):
+                continue
+        found.append(Waiting(describe_call(journal.state, call), rule))
+        if len(found) == limit:
+            break
+    return found
+
+
+async def _may_answer(
+    services: Services, journal: Journal, call: CallState, rule: ApprovalSpec, by: Principal
+) -> bool:
+    approver, lookups = await _vouch(services, journal, call, by)
+    graph = journal.tenant.graph.at(await journal.tenant.refresh(trusted=False))
+    facts = Facts(journal.catalogue, graph, journal.catalogue)
+    return approver_gate(journal.state, call, rule, approver, facts, journal.now(), lookups) is None
+
+
+class _HeldPermissions:
+    """One question for a tenant. Only a run of older code, with a permission of its own, causes another."""
+
+    def __init__(self, services: Services, user: Principal) -> None:
+        self._services, self._user = services, user
+        self._asked: dict[str, frozenset[str]] = {}
+        self._answers: dict[str, Principal] = {}
+
+    async def in_tenant(self, tenant: str, catalogue: Catalogue) -> Principal:
+        asked, needed = self._asked.get(tenant, frozenset()), _approvers_permissions(catalogue)
+        if not needed <= asked:
+            self._asked[tenant] = wanted = asked | needed | _approvers_permissions(self._services.catalogue)
+            held = await self._services.host.held(
+                Principal(self._user.id, self._user.permissions, tenant), wanted
+            )
+            self._answers[tenant] = held or Principal(self._user.id, tenant=tenant)
+        return self._answers[tenant]
+
+
+def _approvers_permissions(catalogue: Catalogue) -> frozenset[str]:
+    return frozenset(tool.approval.permission for tool in catalogue.tools.values() if tool.approval)
+
+
+async def _unexpired_requests(
+    log: Log, tenant: str | None, after: str | None
+) -> AsyncIterator[tuple[Journal, CallState]]:
+    """Runs are read one at a time, so a page reads only as many as it needs."""
+    if after is not None and not (isinstance(after, str) and "/" in after):
+        raise BadRequest(f'To page, give the last call that you have as "RUN/CALL", not {after!r:.80}.')
+    last_run, _, last_call = (after or "").partition("/")
+    for run_id in await _candidates(log, tenant, await run_stream(log, last_run) if after else None):
+        journal = None
+        with passing_over_damage():
+            journal = await Journal.load(log, run_id, trusted=False)
+        if journal is None or tenant not in (None, journal.state.tenant):  # the index is not signed
+            continue
+        call_ids = list(journal.state.calls)
+        if run_id == last_run and last_call in call_ids:
+            call_ids = call_ids[call_ids.index(last_call) + 1 :]
+        for call_id in call_ids:
+            call = journal.state.waiting.get(call_id)
+            if call and (call.expires_at or 0) > journal.now():
+                yield journal, call
+
+
+async def _candidates(log: Log, tenant: str | None, first: StreamInfo | None) -> list[str]:
+    """From the index alone: the unfinished runs that have asked for an approval, oldest first."""
+    labels = [("had", "approval")] if tenant is None else [("had", "approval"), ("tenant", tenant)]
+    since, before, newest_first = first.created_at if first else None, None, []
+    while page := await log.store.streams(
+        RUNS, labels=labels, states=UNFINISHED, since=since, before=before, limit=IDS_PER_QUERY
+    ):
+        for info in page:
+            if first is None or (info.created_at, info.cursor) >= (first.created_at, first.cursor):
+                newest_first.append(info.name.removeprefix(RUNS))
+        before = page[-1].cursor
+    return newest_first[::-1]

@@ -1,0 +1,63 @@
+"""An operator's work on a tenant's graph. Unlike `app.relations`, it refuses a tenant with no model yet."""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator.core.related import moment
+from counterfoil.orchestrator.errors import NotFound
+from counterfoil.orchestrator.log.codec import decode
+from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.records import RELATIONS, RelationsChanged
+from counterfoil.orchestrator.runtime.relations import Tenants
+from counterfoil.relations import Graph
+from counterfoil.relations.changes import Change, ModelSource
+from counterfoil.relations.snapshot import Snapshot
+
+
+def checked_tenant(name: str) -> str:
+    return Principal("user:any", tenant=name).tenant
+
+
+async def change_graph(
+    log: Log,
+    name: str,
+    plan: Callable[[Graph, datetime], Change],
+    *,
+    configured: ModelSource | None,
+    brings_model: bool,
+) -> tuple[Change, int]:
+    """Gives what was written, and its revision. `configured` is the application's `relation_model`."""
+    tenant, now = await Tenants(log, configured).use(name), log.now()
+    if not await tenant.refresh() and not brings_model:
+        raise await _no_model(log, name)
+    planned = Change()
+
+    def plan_and_remember(graph: Graph) -> Change:
+        nonlocal planned
+        planned = plan(graph, moment(now))
+        return planned
+
+    revision = await tenant.change(plan_and_remember, now)
+    return planned, revision
+
+
+async def graph_at(log: Log, name: str, at: int | datetime | None) -> tuple[Snapshot, datetime]:
+    """The graph at a revision or a time, and the time by which its loans and conditions are judged."""
+    tenant, now = log.tenant(checked_tenant(name)), moment(log.now())
+    if not await tenant.refresh(trusted=False):
+        raise await _no_model(log, name)
+    if isinstance(at, datetime):
+        return tenant.graph.at(tenant.graph.revision_at(at)), at
+    graph = tenant.graph.at(at)
+    if not at:
+        return graph, now
+    event = decode((await log.store.read(RELATIONS + name, at - 1)).records[0].body)
+    assert isinstance(event, RelationsChanged)
+    return graph, event.change.at or now
+
+
+async def _no_model(log: Log, name: str) -> NotFound:
+    others = [info.name.removeprefix(RELATIONS) for info in await log.store.streams(RELATIONS, limit=10)]
+    hint = f", or give --tenant, such as {', '.join(others)}" if others else ""
+    return NotFound(f"Tenant {name!r} has no relation model in {log.store.location}. Load one{hint}.")
