@@ -5,18 +5,25 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import NamedTuple
 
-from pydantic import Field, StrictBool, ValidationError, model_validator
-
-from counterfoil.relations.changes import ModelSource, Stored, checked, read_model
 from counterfoil.relations.decision import Decision
-from counterfoil.relations.errors import InvalidFile, RelationError, quoted
+from counterfoil.relations.errors import InvalidFile, RelationError
 from counterfoil.relations.graph import Graph
 from counterfoil.relations.snapshot import Snapshot
-from counterfoil.relations.text import line_of, read_yaml
+from counterfoil.relations.sources import MODEL_SUFFIXES, ModelSource, read_model
+from counterfoil.relations.store_files import StoreFile, Test
+from counterfoil.relations.text import read_json_items, read_yaml
 from counterfoil.relations.tuple_files import listed_tuples, read_tuples
-from counterfoil.relations.tuples import RelationTuple
+from counterfoil.relations.tuples import RelationTuple, encode_object, encode_subject
+
+_KEYS_OF_A_JSON_MODEL = {
+    "schema_version",
+    "schemaVersion",
+    "type_definitions",
+    "authorization_model",
+    "authorization_models",
+}
 
 
 class Loaded(NamedTuple):
@@ -42,75 +49,14 @@ class Outcome:
         return self.actual == self.expected
 
 
-class _Check(Stored):
-    user: str | None = None
-    users: list[str] = Field(default=[])
-    object: str | None = None
-    objects: list[str] = Field(default=[])
-    context: dict[str, Any] | None = None
-    assertions: dict[str, StrictBool]
-
-    @model_validator(mode="after")
-    def _names_both_ends(self) -> Self:
-        if bool(self.user) == bool(self.users) or bool(self.object) == bool(self.objects):
-            raise ValueError("a check has either user or users, and either object or objects")
-        return self
-
-
-class _ListObjects(Stored):
-    user: str
-    type: str
-    context: dict[str, Any] | None = None
-    assertions: dict[str, list[str] | None]
-
-
-class _Filter(Stored):
-    type: str
-    relation: str | None = None
-
-
-class _Users(Stored):
-    users: list[str] | None
-
-
-class _ListUsers(Stored):
-    object: str
-    user_filter: Annotated[list[_Filter], Field(min_length=1, max_length=1)]
-    context: dict[str, Any] | None = None
-    assertions: dict[str, _Users]
-
-
-class _HasTuples(Stored):
-    name: str | int | float | None = None
-    description: str | None = None
-    tuples: Any = None  # left as it was read, which keeps its lines
-    tuple_file: str | None = None
-    tuple_files: list[str] | None = None
-
-    def read_tuples(self, path: Path, line: int) -> list[RelationTuple]:
-        names = filter(None, [self.tuple_file, *(self.tuple_files or ())])
-        filed = [item for name in names for item in read_tuples(path.parent / name)]
-        return [*filed, *listed_tuples(self.tuples, path, line)]
-
-
-class _Test(_HasTuples):
-    check: list[_Check] | None = None
-    list_objects: list[_ListObjects] | None = None
-    list_users: list[_ListUsers] | None = None
-
-
-class _Store(_HasTuples):
-    model: str | None = None
-    model_file: str | None = None
-    tests: list[_Test] | None = None
-
-
-def load_files(paths: Iterable[Path]) -> Loaded:
-    """Read any mix of a model (.fga or fga.mod), store files and files of tuples."""
+def load_files(
+    paths: Iterable[Path], *, encode_ids: bool = False, allow_external_files: bool = False
+) -> Loaded:
+    """Read any mix of a model, store files and files of tuples."""
     models: dict[ModelSource, Path] = {}
     tuples: list[RelationTuple] = []
     for path in paths:
-        loaded = _load(path)
+        loaded = _load(path, encode_ids, allow_external_files)
         tuples += loaded.tuples
         if loaded.model:
             models.setdefault(loaded.model, path)
@@ -122,53 +68,40 @@ def load_files(paths: Iterable[Path]) -> Loaded:
     return Loaded(next(iter(models), None), tuples)
 
 
-def _load(path: Path) -> Loaded:
+def _load(path: Path, encode_ids: bool, allow_external_files: bool) -> Loaded:
     suffix = path.suffix.lower()
-    if suffix in (".fga", ".mod"):
+    if suffix in MODEL_SUFFIXES or (suffix == ".json" and _holds_a_model(path)):
         return Loaded(read_model(path), [])
     if suffix not in (".yaml", ".yml"):
-        return Loaded(None, [*read_tuples(path)])
+        return Loaded(None, [*read_tuples(path, encode_ids)])
     data = read_yaml(path)
-    if isinstance(data, dict):
-        return _open_store(data, path)[1]
-    return Loaded(None, [*listed_tuples(data, path)])
+    if not isinstance(data, dict):
+        return Loaded(None, [*listed_tuples(data, path, encode_ids)])
+    store = StoreFile(path, data, encode_ids=encode_ids, allow_external_files=allow_external_files)
+    return Loaded(store.model(), [*store.tuples()])
 
 
-def _open_store(data: Any, path: Path) -> tuple[_Store, Loaded]:
-    try:
-        store = _Store.model_validate(data)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = next((quoted(part) for part in reversed(fault["loc"]) if isinstance(part, str)), "the file")
-        cause = {
-            "extra_forbidden": "a store file has no such key here",
-            "model_type": "expected keys with values",
-        }.get(fault["type"], fault["msg"].removeprefix("Value error, "))
-        raise InvalidFile(f"{path}, line {line_of(data, *fault['loc'])}: {key}: {cause}") from None
-    if store.model and store.model_file:
-        raise InvalidFile(f"{path}, line {line_of(data, 'model_file')}: give model or model_file, not both")
-    model = read_model(path.parent / store.model_file) if store.model_file else None
-    if store.model:
-        model = checked(ModelSource(text=store.model), path, lines_above=line_of(data, "model"))
-    return store, Loaded(model, store.read_tuples(path, line_of(data, "tuples")))
+def _holds_a_model(path: Path) -> bool:
+    _, first = next(read_json_items(path), (1, None))
+    return isinstance(first, dict) and not _KEYS_OF_A_JSON_MODEL.isdisjoint(first)
 
 
-def run_tests(path: Path) -> list[Outcome]:
+def run_tests(path: Path, *, encode_ids: bool = False, allow_external_files: bool = False) -> list[Outcome]:
     """Ask every assertion in a store file. A file, model or tuple that is at fault raises instead."""
-    data = read_yaml(path)
-    store, (model, tuples) = _open_store(data, path)
+    store = StoreFile(path, read_yaml(path), encode_ids=encode_ids, allow_external_files=allow_external_files)
+    model = store.model()
     if model is None:
         raise InvalidFile(f"{path}: its tests need a model: add model or model_file")
     graph = Graph(model)
-    graph.write(tuples)
+    graph.write(store.tuples())
     outcomes = []
-    for number, test in enumerate(store.tests or ()):
-        snapshot = graph.at().altered(add=test.read_tuples(path, line_of(data, "tests", number, "tuples")))
-        for where, words, ask, expected in _assertions(test, snapshot):
-            line = line_of(data, "tests", number, *where)
-            question = " ".join([str(where[0]), *words])
-            name = str(test.name or f"test {number + 1}")
-            outcomes.append(Outcome(name, line, question, expected, *_answer(partial(ask, *words), expected)))
+    for number, test in enumerate(store.tests):
+        name = str(test.name or f"test {number + 1}")
+        snapshot = graph.at().altered(add=store.tuples_of_test(number))
+        for kind, index, words, ask, expected in _assertions(test, snapshot, encode_ids):
+            line = store.line("tests", number, kind, index, "assertions", words[1])
+            actual, detail = _answer(partial(ask, *words), expected)
+            outcomes.append(Outcome(name, line, " ".join([kind, *words]), expected, actual, detail))
     if not outcomes:
         raise InvalidFile(f"{path}: it has no assertions, so there is nothing to pass: add `tests`")
     return outcomes
@@ -177,28 +110,37 @@ def run_tests(path: Path) -> list[Outcome]:
 _Ask = Callable[..., Decision | list[str]]
 
 
-def _assertions(
-    test: _Test, snapshot: Snapshot
-) -> Iterator[tuple[tuple[str | int, ...], tuple[str, ...], _Ask, bool | list[str]]]:
-    """Each assertion's place in its test, its question's arguments, how to ask it, and the right answer."""
+class _Assertion(NamedTuple):
+    kind: str  # check, list_objects or list_users
+    entry: int  # its place in the test's list of that kind
+    arguments: tuple[str, str, str]  # the relation is in the middle
+    ask: _Ask
+    expected: bool | list[str]
+
+
+def _assertions(test: Test, snapshot: Snapshot, encode_ids: bool) -> Iterator[_Assertion]:
+    as_subject: Callable[[str], str] = encode_subject if encode_ids else str
+    as_object: Callable[[str], str] = encode_object if encode_ids else str
     ask: _Ask
     for index, check in enumerate(test.check or ()):
         ask = partial(snapshot.check, params=check.context)
-        users, objects = check.users or [check.user or ""], check.objects or [check.object or ""]
-        for user, object, (relation, allowed) in product(users, objects, check.assertions.items()):
-            yield ("check", index, "assertions", relation), (user, relation, object), ask, allowed
+        users = map(as_subject, check.users or [check.user or ""])
+        objects = map(as_object, check.objects or [check.object or ""])
+        for user, object, (relation, allowed) in product(users, objects, (check.assertions or {}).items()):
+            yield _Assertion("check", index, (user, relation, object), ask, bool(allowed))
     for index, by_user in enumerate(test.list_objects or ()):
         ask = partial(snapshot.list_objects, params=by_user.context)
-        for relation, names in by_user.assertions.items():
-            where = "list_objects", index, "assertions", relation
-            yield where, (by_user.user, relation, by_user.type), ask, sorted(set(names or ()))
+        for relation, names in (by_user.assertions or {}).items():
+            arguments = as_subject(by_user.user), relation, by_user.type
+            yield _Assertion("list_objects", index, arguments, ask, sorted({*map(as_object, names or ())}))
     for index, by_object in enumerate(test.list_users or ()):
         ask = partial(snapshot.list_users, params=by_object.context)
         wanted = by_object.user_filter[0]
         kind = f"{wanted.type}#{wanted.relation}" if wanted.relation else wanted.type
-        for relation, listed in by_object.assertions.items():
-            where = "list_users", index, "assertions", relation
-            yield where, (by_object.object, relation, kind), ask, sorted(set(listed.users or ()))
+        for relation, listed in (by_object.assertions or {}).items():
+            arguments = as_object(by_object.object), relation, kind
+            names = listed.users if listed else None
+            yield _Assertion("list_users", index, arguments, ask, sorted({*map(as_subject, names or ())}))
 
 
 def _answer(ask: _Ask, expected: bool | list[str]) -> tuple[bool | list[str] | None, str]:

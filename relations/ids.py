@@ -5,6 +5,8 @@ from contextlib import suppress
 
 from counterfoil.relations.errors import InvalidRequest, quoted
 
+MAX_ID_CHARS = 512
+
 # Ranges rather than Unicode categories, which change with Python's version and would change a replay.
 BARRED = r"\s#:,\x00-\x1f\x7f-\x9f\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ud800-\udfff\ufeff"
 # A tuple may hold these too, but a user's id may not.
@@ -13,8 +15,8 @@ _INVISIBLE = r"\xad\u061c\u180e\u200c\u200d\u206a-\u206f\ue000-\uf8ff\U000e0000-
 # An escape is `%:` and one byte in hex. A plain id may hold `%20`, but never a colon, so it can't be
 # mistaken for an encoded one.
 _COLON_OF_ESCAPE = r"(?<=%):(?=[0-9A-F]{2})"
-_PLAIN_ID = rf"[^*{BARRED}][^{BARRED}]{{0,511}}"
-_ENCODED_ID = rf"[^*{BARRED}](?:[^{BARRED}]|{_COLON_OF_ESCAPE}){{0,511}}"
+_PLAIN_ID = rf"[^*{BARRED}][^{BARRED}]{{0,{MAX_ID_CHARS - 1}}}"
+_ENCODED_ID = rf"[^*{BARRED}](?:[^{BARRED}]|{_COLON_OF_ESCAPE}){{0,{MAX_ID_CHARS - 1}}}"
 ID = rf"(?:{_PLAIN_ID}|{_ENCODED_ID})"  # The second includes the first, which is faster to match.
 
 _TO_ESCAPE = re.compile(rf"[*{BARRED}{_INVISIBLE}]")

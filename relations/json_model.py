@@ -156,7 +156,6 @@ def _validated(data: Any) -> _Model:
         cause = {
             "extra_forbidden": "a model has no such key here",
             "string_pattern_mismatch": f"OpenFGA's modelling language can't spell {quoted(fault['input'])}",
-            "recursion_loop": "it is nested too deeply",
             "model_type": "expected keys with values",
         }.get(fault["type"], fault["msg"])
         raise _refusal(quoted(".".join(map(str, fault["loc"]))), cause) from None

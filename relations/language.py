@@ -9,12 +9,13 @@ from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 
 from counterfoil.relations.errors import InvalidModel, Problem, quoted
 from counterfoil.relations.rules import Combined, Computed, Direct, Inherited, Rule
+from counterfoil.relations.text import pasting_hint
 
 MAX_NESTING = 12
 
 _STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|//[^\n]*)|#[^\n]*""")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-_OPERATOR = re.compile(r"(or|and|but\s+not)\b")
+_OPERATOR = re.compile(r"(or|and|but[ \t]+not)\b(?!\xa0)")
 _WORDS = {
     "_NL": "the end of the line",
     "$END": "the end of the file",
@@ -77,7 +78,7 @@ def _cause(error: UnexpectedCharacters | UnexpectedToken, text: str) -> str:
     if _OPERATOR.match(rest) and expected & {"_NL", "RPAR"}:
         return f"unexpected {quoted(rest)}: mix operators, or repeat `but not`, only with parentheses"
     found = _WORDS["$END"] if ended else quoted(rest) if rest else _WORDS["_NL"]
-    return f"expected {' or '.join(sorted(map(_word, expected)))}, found {found}"
+    return f"expected {' or '.join(sorted(map(_word, expected)))}, found {found}{pasting_hint(rest)}"
 
 
 def _word(terminal: str) -> str:

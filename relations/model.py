@@ -9,15 +9,15 @@ from counterfoil.relations.errors import InvalidRequest, InvalidTuple, Problem, 
 from counterfoil.relations.rules import Relation, spelled
 from counterfoil.relations.tuples import (
     OBJECT,
-    OBJECT_FORM,
     SUBJECT,
-    SUBJECT_FORM,
     Terms,
     Triple,
     TupleLike,
     kind_of,
     refusal,
     split,
+    why_no_object,
+    why_no_subject,
 )
 
 if TYPE_CHECKING:
@@ -53,12 +53,12 @@ class Model:
 
     def relation_on(self, object: str, name: str) -> Relation:
         if not isinstance(object, str) or not (match := OBJECT.fullmatch(object)):
-            raise InvalidRequest(f"{quoted(object)} is not an object: {OBJECT_FORM}")
+            raise InvalidRequest(why_no_object(object))
         return self.relation(match[1], name)
 
     def require_subject(self, subject: str) -> None:
         if not isinstance(subject, str) or not (match := SUBJECT.fullmatch(subject)):
-            raise InvalidRequest(f"{quoted(subject)} is not a subject: {SUBJECT_FORM}")
+            raise InvalidRequest(why_no_subject(subject))
         if match[2]:
             self.relation(match[1], match[2])
         else:

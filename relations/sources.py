@@ -84,7 +84,10 @@ def _model_from_json(text: str, file: str, lines_above: int) -> ModelSource:
         raise InvalidModel(problem._replace(file=file) for problem in error.problems) from None
 
     def locate(problem: Problem) -> Problem:
-        return Problem(file, 0, f"{lines[problem.line - 1].part}: {problem.cause}")
+        part = lines[problem.line - 1].part
+        return Problem(
+            file, 0, problem.cause if problem.cause.startswith(part) else f"{part}: {problem.cause}"
+        )
 
     return _checked(ModelSource(text="".join(f"{line.text}\n" for line in lines)), locate)
 

@@ -23,8 +23,18 @@ def read_text(path: Path) -> str:
     if not text.strip():  # more likely an export that failed than nothing to load
         raise InvalidFile(f"{path}: the file is empty")
     if "\0" in text:
-        raise InvalidFile(f"{path}: it holds NUL bytes, as UTF-16 text does; save the file as UTF-8")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InvalidFile(f"{path}, line {line}: it holds a NUL byte, as UTF-16 does; save the file as UTF-8")
     return text
+
+
+def pasting_hint(text: str) -> str:
+    """What to add to a syntax error in text that was copied from a web page or a chat."""
+    if "```" in text:
+        return "; remove the Markdown fence (```)"
+    if "\xa0" in text:
+        return "; replace the no-break space (U+00A0) with a plain one"
+    return ""
 
 
 class InvalidJson(Exception):
@@ -88,13 +98,12 @@ def _json_fault(error: json.JSONDecodeError, text: str) -> str:
         return "it ends too early"
     if rest.startswith(("//", "/*", "#")):
         return "remove the comment"
-    if rest.startswith("```"):
-        return "remove the Markdown fence"
     if rest.startswith(("]", "}")) and text[: error.pos].rstrip().endswith(","):
         return f"remove the comma before {rest[0]}"
     if rest.startswith(("'", "\u201c", "\u201d")):
         return f'write " in place of {rest[0]}'
-    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    near = text[error.pos : error.pos + 3]
+    return f"{error.msg.removesuffix(' at')} at column {error.colno}{pasting_hint(near)}"
 
 
 class _Mapping(dict[Any, Any]):
@@ -125,8 +134,10 @@ def read_yaml(path: Path) -> Any:
         return yaml.load(text, _loader())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; indent with spaces, not tabs" if "\t" in "".join(text.split("\n")[line - 1 : line]) else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
+        # The parser often notices a fault only on the line after it.
+        nearby = "\n".join(text.split("\n")[max(line - 2, 0) : line])
+        hint = "; indent with spaces, not tabs" if "\t" in nearby else pasting_hint(nearby)
         raise InvalidFile(f"{path}, line {line}: this is not valid YAML: {cause}{hint}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InvalidFile(f"{path}: this is not valid YAML: {quoted(str(error))}") from None

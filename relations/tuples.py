@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias
 
 from counterfoil.relations.errors import InvalidRequest, InvalidTuple, quoted
-from counterfoil.relations.ids import BARRED, ID, encode_id
+from counterfoil.relations.ids import BARRED, ID, MAX_ID_CHARS, encode_id
 
 MAX_PARAMS_BYTES = 32_768
 
@@ -17,13 +17,6 @@ OBJECT = re.compile(rf"({NAME}):{ID}")
 SUBJECT = re.compile(rf"({NAME}):(?:\*|{ID}(?:#({NAME}))?)")
 RELATION = re.compile(NAME)
 _ID_PART = re.compile(rf"[^*{BARRED}]+")
-
-_ID_RULE = (
-    "an id has 1 to 512 characters, no white space, '#', ':' or ',', and no '*' at its start; "
-    "for other ids use counterfoil.relations.encode_id, or load files with --encode-ids"
-)
-OBJECT_FORM = f"write type:id, where {_ID_RULE}"
-SUBJECT_FORM = f"write type:id, type:id#relation or type:*, where {_ID_RULE}"
 
 
 class RelationTuple(NamedTuple):
@@ -86,6 +79,28 @@ def valid_id(text: str) -> bool:
     return _ID_PART.fullmatch(text) is not None
 
 
+def why_no_object(name: object) -> str:
+    return f"{quoted(name)} is not an object: {_fault(name, 'type:id')}"
+
+
+def why_no_subject(name: object) -> str:
+    return f"{quoted(name)} is not a subject: {_fault(name, 'type:id, type:id#relation or type:*')}"
+
+
+def _fault(name: object, form: str) -> str:
+    if not isinstance(name, str) or ":" not in name:
+        return f"write {form}"
+    type, _, id = name.partition(":")
+    if not RELATION.fullmatch(type):
+        return f"{quoted(type)} is not the name of a type, which has ASCII letters, digits, '_' and '-'"
+    if not id or len(id) > MAX_ID_CHARS:
+        return f"an id has 1 to {MAX_ID_CHARS} characters"
+    return (
+        f"write {form}, where an id has no white space, control characters, '#', ':' or ',', and no '*' at "
+        "its start; for other ids use counterfoil.relations.encode_id, or load files with --encode-ids"
+    )
+
+
 def encode_object(name: str) -> str:
     """`type:id` with its id encoded."""
     type, colon, id = name.partition(":")
@@ -122,11 +137,11 @@ def split(item: TupleLike) -> tuple[Triple, Terms]:
         raise InvalidTuple("a tuple is (subject, relation, object) or a RelationTuple; pass a list of them")
     subject, relation, object, condition, params = (*item, None, None)[:5]
     if not isinstance(subject, str) or not SUBJECT.fullmatch(subject):
-        raise InvalidTuple(f"{quoted(subject)} is not a subject: {SUBJECT_FORM}")
+        raise InvalidTuple(why_no_subject(subject))
     if not isinstance(relation, str) or not RELATION.fullmatch(relation):
         raise InvalidTuple(f"{quoted(relation)} is not the name of a relation")
     if not isinstance(object, str) or not OBJECT.fullmatch(object):
-        raise InvalidTuple(f"{quoted(object)} is not an object: {OBJECT_FORM}")
+        raise InvalidTuple(why_no_object(object))
     if condition is None and not params:
         return (subject, relation, object), PLAIN
     if not isinstance(condition, str) or not isinstance(params, Mapping | None):

@@ -151,3 +151,10 @@ def test_long_numbers_and_booleans_in_an_any_parameter_stay_distinct():
     assert graph.check(*ASK, params={"x": 2**53 + 1, "y": 2**53 + 1})
     assert not graph.check(*ASK, params={"x": 2**53 + 1, "y": 2**53})
     assert not graph.check(*ASK, params={"x": True, "y": 1})
+
+
+def test_old_decisions_can_be_made_again_with_integers():
+    snapshot = graph_with("x: any", "x + 1 == 4", x=3).at()
+    assert snapshot.with_integers().check(*ASK) and snapshot.with_integers().could(*ASK)
+    with pytest.raises(ConditionError):
+        snapshot.check(*ASK)

@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 from counterfoil.relations import Graph, InvalidModel, InvalidTuple, RelationError
-from counterfoil.relations.changes import module_names, read_model
 from counterfoil.relations.language import parse
 from counterfoil.relations.rules import Combined, Computed, Direct
+from counterfoil.relations.sources import module_names, read_model
 
 HEAD = "model\n  schema 1.1\ntype user\ntype doc\n  relations\n"
 
@@ -160,6 +160,7 @@ def test_ids_are_accepted_or_refused_as_upstream_says(language):
         ("owner or [user]", "must come first"),
         ("[user", "expected .*`]`"),
         ("owner\x1b[2J", r"found '\\x1b\[2J'"),
+        ("[user] or\xa0owner", "no-break space"),
         ("viewer", "nobody can have doc's viewer: it waits on itself"),
         ("[user] or " + "(owner or " * 5000 + "owner" + ")" * 5000, "nest more than 12 deep"),
     ],
@@ -172,6 +173,24 @@ def test_a_bad_model_is_refused_with_file_line_and_cause(tmp_path, rule, cause):
     with pytest.raises(InvalidModel, match=f"docs.fga, line 7: .*{cause}"):
         graph.set_model(path)
     assert graph.revision == 1 and graph.at().defines("doc", "editor")
+
+
+@pytest.mark.parametrize(
+    ("rest", "warning"),
+    [
+        ("owner or owner", "line 7: `owner` is given twice"),
+        ("owner and owner", "line 7: `owner` is given twice"),
+        ("[user, user] or owner", "line 7: `user` is given twice"),
+        ("owner\ncondition spare(x: int) { x < 1 }", "line 8: condition spare is not used by any relation"),
+    ],
+)
+def test_what_only_openfgas_linter_refuses_loads_with_a_warning(tmp_path, caplog, rest, warning):
+    (path := tmp_path / "docs.fga").write_text(f"{HEAD}    define owner: [user]\n    define viewer: {rest}\n")
+    graph = Graph(path)
+    graph.write([("user:ann", "owner", "doc:1")])
+    assert graph.list_users("doc:1", "viewer", "user") == ["user:ann"]
+    assert graph.check("user:ann", "viewer", "doc:1") and not graph.check("user:bob", "viewer", "doc:1")
+    assert caplog.messages == [f"{path}, {warning}"]
 
 
 def test_a_model_that_could_not_be_stored_is_refused():
