@@ -38,6 +38,12 @@ class Batcher(Generic[Item, Result]):
         if self._task and not self._task.done():
             await asyncio.wait([self._task])
 
+    async def cancel(self) -> None:
+        """Interrupt the batch under way, and drop the rest."""
+        if self._task:
+            self._task.cancel()
+        await self.drain()
+
     def _take(self) -> dict[asyncio.Future[Result], Item]:
         batch, room = {}, self._capacity
         while self._waiting and room > 0:
@@ -53,7 +59,7 @@ class Batcher(Generic[Item, Result]):
             try:
                 results = await self._serve(list(batch.values()))
             except StoreError as error:
-                results = [_own_copy(error) for _ in batch]
+                results = [own_copy(error) for _ in batch]
             except Exception as error:
                 results = [error] * len(batch)
             except BaseException:
@@ -71,7 +77,7 @@ class Batcher(Generic[Item, Result]):
                     future.set_result(result)
 
 
-def _own_copy(error: StoreError) -> StoreError:
+def own_copy(error: StoreError) -> StoreError:
     """One exception raised in many tasks would collect all their tracebacks."""
     copy = StoreError(*error.args)
     copy.__cause__ = error.__cause__

@@ -44,8 +44,8 @@ def kind_of(name: str) -> str:
     return name[: name.find("/") + 1]
 
 
-def prepare(appends: Sequence[Append], *, replaces: bool) -> tuple[Call, int]:
-    """One caller's writes, and about how many bytes they are."""
+def size_of(appends: Sequence[Append]) -> int:
+    """About how many bytes one caller's appends are."""
     size = 0
     for append in appends:
         size += ROW_OVERHEAD_BYTES * (1 + len(append.labels)) + len(append.seal or b"")
@@ -53,7 +53,11 @@ def prepare(appends: Sequence[Append], *, replaces: bool) -> tuple[Call, int]:
             size += ROW_OVERHEAD_BYTES * (1 + len(labels)) + len(body)
     if size > MAX_CALL_BYTES:
         raise StoreError(f"One call may write 256 MiB, and this is {size:,} bytes. Split it up.")
-    return [_write(append, replaces) for append in appends], size
+    return size
+
+
+def prepare(appends: Sequence[Append], *, replaces: bool) -> Call:
+    return [_write(append, replaces) for append in appends]
 
 
 def _write(append: Append, replaces: bool) -> Write:

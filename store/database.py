@@ -1,15 +1,18 @@
 """What `Store` asks of SQLite and of PostgreSQL."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from counterfoil.store.changes import Call
 from counterfoil.store.errors import StoreError
-from counterfoil.store.records import Head, Page
+from counterfoil.store.records import EMPTY, Head, Page, Record
 
 Rows = Sequence[Any]  # tuples, or the driver's own kind of row
 Chunk = tuple[str, Rows]  # a table's name and some of its rows, with columns as in `schema.COLUMNS`
+Hint = Callable[[Collection[str] | None], None]  # told which streams have changed, or None if any may have
 CHUNK_ROWS = 500
+RECORDS_PER_TURN = 10_000
 
 
 class Database(Protocol):
@@ -21,10 +24,13 @@ class Database(Protocol):
     async def close(self) -> None:
         """Also called after an `open` that failed."""
 
+    def disown(self) -> None:
+        """Called in a forked child, which must leave the parent's connections and locks as they are."""
+
     async def commit(self, calls: list[Call]) -> list[StoreError | None]:
         """Write in one transaction the calls that don't conflict. Never called twice at once."""
 
-    async def read(self, stream: str, after: int) -> Page: ...
+    async def read(self, stream: str, after: int, limit: int) -> Page: ...
 
     async def head(self, stream: str) -> Head: ...
 
@@ -32,6 +38,9 @@ class Database(Protocol):
         """Streams that don't exist are left out."""
 
     async def fetch(self, query: str, parameters: Sequence[object] = ()) -> Rows: ...
+
+    async def listen(self, hint: Hint) -> None:
+        """Give hints of other handles' appends until cancelled, and None once those can be relied on."""
 
     async def try_lock(self, key: int) -> bool: ...
 
@@ -45,3 +54,17 @@ class Database(Protocol):
 
     async def load(self, id: str, chunks: AsyncIterator[Chunk]) -> None:
         """Take on another store's id and rows in one transaction. Never called during a `commit`."""
+
+
+async def page_of(stream: str, rows: Rows) -> Page:
+    """From the stream's row, `(0, seq, seal, hash, state)`, then each `(seq, seq, body, hash, None)`."""
+    if not rows:
+        return Page([], EMPTY, None, None)
+    records: list[Record] = []
+    for start in range(1, len(rows), RECORDS_PER_TURN):
+        if records:
+            await asyncio.sleep(0)  # a long stream must not hold up the event loop
+        events = rows[start : start + RECORDS_PER_TURN]
+        records += [Record(stream, seq, body, hash) for _, seq, body, hash, _ in events]
+    _, seq, seal, hash, state = rows[0]
+    return Page(records, Head(seq, hash), seal, state)

@@ -14,6 +14,14 @@ class Missing(StoreError):
         super().__init__(f"There is no store at {location}. Check the location, or create the store first.")
 
 
+class Forked(StoreError):
+    def __init__(self, location: str) -> None:
+        super().__init__(
+            f"The store at {location} was opened before this process was forked, and its connections are "
+            "the parent's. Open the Orchestrator or Store after the fork, in each worker."
+        )
+
+
 class Damaged(StoreError):
     """A stream holds rows past its own head, which only an edit from outside can cause."""
 

@@ -1,22 +1,21 @@
-"""The store on PostgreSQL: one connection commits, one holds the locks, and a few read."""
+"""The store on PostgreSQL: one connection commits, one holds the locks, one listens, and a few read."""
 
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import suppress
 from functools import partial
-
-from asyncpg import exceptions
 
 from counterfoil.store import schema
 from counterfoil.store.batching import Batcher
-from counterfoil.store.changes import Call
-from counterfoil.store.database import CHUNK_ROWS, Chunk, Rows
+from counterfoil.store.changes import Call, names_in
+from counterfoil.store.database import CHUNK_ROWS, Chunk, Hint, Rows, page_of
 from counterfoil.store.errors import StoreError
 from counterfoil.store.locks import lock_key
 from counterfoil.store.postgres_commit import Commit, unknown
+from counterfoil.store.postgres_locks import AdvisoryLocks
+from counterfoil.store.postgres_notices import Notices
 from counterfoil.store.postgres_pool import Connection, Lost, Pool
-from counterfoil.store.records import EMPTY, Head, Page, Record
+from counterfoil.store.records import EMPTY, Head, Page
 
 READERS = 4
 BATCH_ITEMS = 10_000
@@ -26,12 +25,11 @@ _READ = """
 WITH s AS (SELECT * FROM counterfoil_streams WHERE name = $1)
 SELECT 0, seq, seal, hash, state FROM s
 UNION ALL
-SELECT 1, seq, body, hash, NULL FROM counterfoil_events WHERE stream = (SELECT id FROM s) AND seq > $2
-ORDER BY 1, 2
+(SELECT seq, seq, body, hash, NULL FROM counterfoil_events WHERE stream = (SELECT id FROM s) AND seq > $2
+ ORDER BY seq LIMIT $3)
+ORDER BY 1
 """
 _HEADS = "SELECT name, seq, hash FROM counterfoil_streams WHERE name = ANY($1)"
-_LOCK = "SELECT key FROM unnest($1::int8[]) AS key WHERE pg_try_advisory_lock(key)"
-_UNLOCK = "SELECT pg_advisory_unlock(key) FROM unnest($1::int8[]) AS key"
 
 
 class PostgreSQL:
@@ -41,11 +39,10 @@ class PostgreSQL:
         self.id = ""
         self._location, self._read_only = location, read_only
         pool = partial(Pool, url, location, read_only=read_only, timeout=timeout)
-        self._readers, self._writer = pool(size=READERS), pool(size=1)
-        self._locker = pool(size=1, on_connect=self._retake_locks)
+        self._readers, self._writer, self._listener = pool(size=READERS), pool(size=1), pool(size=1)
+        self._locks = AdvisoryLocks(pool)
+        self._notices = Notices(self._readers, self._listener, lambda: self.id)
         self._heads = Batcher(self._serve_heads, BATCH_ITEMS)
-        self._locks = Batcher(self._serve_locks, BATCH_ITEMS)
-        self._held: set[int] = set()
 
     async def open(self, *, create: bool) -> None:
         await self._readers.check()
@@ -70,32 +67,38 @@ class PostgreSQL:
                     await connection.execute(
                         "INSERT INTO counterfoil_store VALUES ($1)", secrets.token_hex(16)
                     )
+                    self._locks.created_at = await connection.fetchval("SELECT now()")
 
     async def close(self) -> None:
         await self._heads.drain()
-        await self._locks.drain()
-        # The server frees a closed connection's locks only a moment later.
-        await self._serve_locks([(key, False) for key in self._held])
-        for pool in self._readers, self._writer, self._locker:
+        await self._notices.drain()
+        await self._locks.close()
+        for pool in self._readers, self._writer, self._listener:
             await pool.close()
+
+    def disown(self) -> None:
+        for pool in self._readers, self._writer, self._listener, self._locks.pool:
+            pool.disown()
 
     async def commit(self, calls: list[Call]) -> list[StoreError | None]:
         commit = Commit(calls, self._location)
         try:
-            return await self._writer.run(commit.attempt)
+            outcomes = await self._writer.run(commit.attempt)
         except Lost as error:
             if commit.in_doubt:
                 raise unknown(self._location) from error
             raise
+        self._notices.announce(names_in(calls))
+        return outcomes
+
+    async def listen(self, hint: Hint) -> None:
+        await self._notices.listen(hint)
 
     async def fetch(self, query: str, parameters: Sequence[object] = ()) -> Rows:
         return await self._readers.run(lambda connection: connection.fetch(query, *parameters))
 
-    async def read(self, stream: str, after: int) -> Page:
-        if not (rows := await self.fetch(_READ, (stream, after))):
-            return Page([], EMPTY, None, None)
-        (_, seq, seal, hash, state), *events = rows
-        return Page([Record(stream, *event[1:4]) for event in events], Head(seq, hash), seal, state)
+    async def read(self, stream: str, after: int, limit: int) -> Page:
+        return await page_of(stream, await self.fetch(_READ, (stream, after, limit)))
 
     async def head(self, stream: str) -> Head:
         return await self._heads.submit(stream)
@@ -108,47 +111,30 @@ class PostgreSQL:
         return {name: Head(seq, hash) for name, seq, hash in await self.fetch(_HEADS, [streams])}
 
     async def try_lock(self, key: int) -> bool:
-        def give_back(attempt: asyncio.Future[bool]) -> None:
-            if not attempt.cancelled() and not attempt.exception() and attempt.result():
-                self._locks.submit((key, False))
-
-        attempt = self._locks.submit((key, True))
-        try:
-            await asyncio.wait([attempt])
-        except asyncio.CancelledError:
-            attempt.add_done_callback(give_back)
-            raise
-        return attempt.result()
+        return await self._locks.try_lock(key)
 
     async def unlock(self, key: int) -> None:
-        if key in self._held:
-            await asyncio.wait([self._locks.submit((key, False))])
-
-    async def _serve_locks(self, requests: list[tuple[int, bool]]) -> list[bool | StoreError]:
-        if freed := {key for key, take in requests if not take} & self._held:
-            self._held -= freed
-            with suppress(StoreError):  # the locks went with the connection
-                await self._locker.run(lambda connection: connection.execute(_UNLOCK, freed), retry=False)
-        # A session may take its own advisory lock again, so `_held` is what excludes this handle.
-        wanted = {key for key, take in requests if take} - self._held
-        try:
-            taken = await self._locker.run(partial(_take_locks, keys=wanted)) if wanted else set()
-        except StoreError as error:
-            return [take and error for _, take in requests]
-        self._held |= taken
-        answers: list[bool | StoreError] = []
-        for key, take in requests:
-            answers.append(won := take and key in taken)
-            if won:
-                taken.remove(key)
-        return answers
-
-    async def _retake_locks(self, connection: Connection) -> None:
-        await _take_locks(connection, set(self._held))
+        await self._locks.unlock(key)
 
     async def scrub(self) -> None:
+        warnings: list[object] = []
+
+        def note(_: object, message: object) -> None:
+            warnings.append(message)
+
         async with self._writer.connection() as connection:
-            await connection.execute(f"VACUUM {', '.join(schema.COLUMNS)}")
+            # VACUUM succeeds even where it skips a table that the role doesn't own. It only warns.
+            await connection.execute("SET client_min_messages = warning")
+            connection.add_log_listener(note)
+            try:
+                await connection.execute(f"VACUUM {', '.join(schema.COLUMNS)}")
+            finally:
+                connection.remove_log_listener(note)
+        if warnings:
+            raise StoreError(
+                f"{self._location} was not scrubbed, so deleted bytes remain in its tables. Scrub it as the "
+                f"role that owns the counterfoil_ tables, or the database. (PostgreSQL: {warnings[0]})"
+            )
 
     async def dump(self) -> AsyncGenerator[Chunk, None]:
         async with (
@@ -183,11 +169,3 @@ async def _revision(connection: Connection) -> str | None:
         return None
     revision: str | None = await connection.fetchval(f"SELECT version_num FROM {schema.VERSION_TABLE}")
     return revision
-
-
-async def _take_locks(connection: Connection, keys: set[int]) -> set[int]:
-    try:
-        return {key for (key,) in await connection.fetch(_LOCK, keys)}
-    except exceptions.OutOfMemoryError:
-        await connection.execute(_UNLOCK, keys)  # those taken before the lock table filled up
-        raise

@@ -1,6 +1,8 @@
 """Connections to PostgreSQL: made when needed, made again when lost, and their errors explained."""
 
 import asyncio
+import os
+import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -18,6 +20,8 @@ else:
     Connection = asyncpg.Connection
 
 T = TypeVar("T")
+
+RECONNECT_SECONDS = 0.25
 
 _SETTINGS = {
     "application_name": "counterfoil",
@@ -75,7 +79,9 @@ class Pool:
         timeout: float,
         on_connect: Callable[..., Coroutine[Any, Any, None]] = _keep_as_it_is,
     ) -> None:
-        self._location, self._timeout = location, timeout
+        self._location, self._timeout, self._on_connect = location, timeout, on_connect
+        self._sockets: list[socket.socket] = []
+        self._lost = asyncio.Event()
         settings = {**_SETTINGS, "lock_timeout": str(max(1, round(timeout * 1000)))}
         if read_only:
             settings["default_transaction_read_only"] = "on"
@@ -87,10 +93,43 @@ class Pool:
             max_queries=sys.maxsize,
             max_inactive_connection_lifetime=0,
             reset=_keep_as_it_is,
-            init=on_connect,
+            init=self._prepare,
             timeout=max(timeout, 5),
             server_settings=settings,
         )
+
+    async def _prepare(self, connection: Connection) -> None:
+        its_socket = connection._transport.get_extra_info("socket")  # type: ignore[union-attr]
+        self._sockets = [its_socket, *(other for other in self._sockets if other.fileno() >= 0)]
+        connection.add_termination_listener(lambda _: self._lost.set())
+        await self._on_connect(connection)
+        self._lost.clear()
+
+    async def lost_within(self, seconds: float) -> bool:
+        """For a pool of one: whether its connection ends in that time, or has since the last call."""
+        try:
+            async with asyncio.timeout(seconds):
+                await self._lost.wait()
+        except TimeoutError:
+            return False
+        self._lost.clear()
+        return True
+
+    @staticmethod
+    def cut(connection: Connection) -> None:
+        with suppress(exceptions.InterfaceError):  # it has ended already
+            connection.terminate()
+
+    def disown(self) -> None:
+        """A forked child's copies of the sockets would keep a dead parent's sessions, and their locks, alive.
+
+        The descriptors stay open, on the null device, since objects here still refer to them by number.
+        """
+        null = os.open(os.devnull, os.O_RDWR)
+        for its_socket in self._sockets:
+            if its_socket.fileno() >= 0:
+                os.dup2(null, its_socket.fileno(), inheritable=False)
+        os.close(null)
 
     async def close(self) -> None:
         await self._pool
@@ -104,8 +143,7 @@ class Pool:
                 try:
                     yield connection
                 except _LOST:
-                    with suppress(exceptions.InterfaceError):
-                        connection.terminate()
+                    self.cut(connection)
                     raise
         except exceptions.ClientConfigurationError:
             raise self._malformed() from None
@@ -143,4 +181,4 @@ class Pool:
                 if not retry or self._pool.is_closing() or time.monotonic() > deadline:
                     raise
             await asyncio.sleep(pause)
-            pause = min(2 * pause, 0.5)
+            pause = min(2 * pause, RECONNECT_SECONDS)

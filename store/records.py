@@ -19,7 +19,9 @@ EMPTY = Head(0, bytes(32))
 
 def chain(head: Head, body: bytes) -> Head:
     """The head that a stream has once `body` follows `head`."""
-    return Head(head.seq + 1, sha256(head.hash + body).digest())
+    digest = sha256(head.hash)
+    digest.update(body)
+    return Head(head.seq + 1, digest.digest())
 
 
 def label_digest(label: Label) -> bytes:

@@ -1,23 +1,26 @@
-"""The store on SQLite: one thread writes, one reads, and a job crosses to either just once."""
+"""The store on SQLite. Reads go through aiosqlite. A whole commit crosses to the writer's thread at once."""
 
 import asyncio
 import sqlite3
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from functools import partial
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from counterfoil.store import schema, sqlite_file
+from counterfoil.store import schema, sqlite_file, sqlite_reader
 from counterfoil.store.changes import Call, Stream, apply, kind_of, names_in, new_rows
-from counterfoil.store.database import CHUNK_ROWS, Chunk, Rows
+from counterfoil.store.database import CHUNK_ROWS, Chunk, Hint, Rows, page_of
 from counterfoil.store.errors import Missing, StoreError
 from counterfoil.store.locks import FileLocks
-from counterfoil.store.records import EMPTY, Head, Page, Record
-from counterfoil.store.sqlite_file import Onlooker, explain, transaction
+from counterfoil.store.records import EMPTY, Head, Page
+from counterfoil.store.sqlite_file import ReadOnlyConnection, explain, transaction
+from counterfoil.store.sqlite_reader import Reader
 
 T = TypeVar("T")
+
+POLL_SECONDS = 0.025
+EVENTS_PER_POLL = 5_000
 
 # An edit from outside can leave any type in any column, and a verifier must still be handed the right ones.
 _HASH, _SEAL, _BODY = (f"CAST({column} AS BLOB)" for column in ("hash", "seal", "body"))
@@ -26,28 +29,44 @@ _HEAD = f"SELECT {_SEQ}, {_HASH} FROM counterfoil_streams WHERE name = ?"
 _STREAMS = (
     f"SELECT name, id, {_SEQ}, {_HASH}, {_SEAL}, state, created_at FROM counterfoil_streams WHERE name IN"
 )
-_EVENTS = f"SELECT seq, {_BODY}, {_HASH} FROM counterfoil_events WHERE stream = ? AND seq > ? ORDER BY seq"
+_HEADS = f"SELECT name, {_SEQ}, {_HASH} FROM counterfoil_streams WHERE name IN"
+# One statement, hence one snapshot. The stream's own row comes first.
+_READ = f"""
+SELECT 0, {_SEQ}, {_SEAL}, {_HASH}, state FROM counterfoil_streams WHERE name = ?
+UNION ALL
+SELECT seq, seq, {_BODY}, {_HASH}, NULL FROM counterfoil_events
+WHERE stream = (SELECT id FROM counterfoil_streams WHERE name = ?) AND seq > ?
+ORDER BY 1 LIMIT ?
+"""
+_EVENT_ROWS = """
+SELECT rowid, hash, (SELECT CAST(name AS TEXT) FROM counterfoil_streams WHERE id = stream)
+FROM counterfoil_events
+"""
+_LAST_EVENT = f"{_EVENT_ROWS} ORDER BY rowid DESC LIMIT 1"
+_EVENTS_FROM = f"{_EVENT_ROWS} WHERE rowid >= ? ORDER BY rowid LIMIT {EVENTS_PER_POLL}"
 
 
 class SQLite:
     dialect = "sqlite"
+    _inherited: ClassVar[list["SQLite"]] = []  # the handles that were open when this process was forked
 
     def __init__(self, path: Path | None, location: str, *, read_only: bool, timeout: float) -> None:
         self.id = ""
         self._path, self._location, self._read_only, self._timeout = path, location, read_only, timeout
         self._write_thread = ThreadPoolExecutor(1, "counterfoil-write")
-        # Memory has one connection. On a file, reads don't queue behind a writer that waits for its lock.
-        self._read_thread = ThreadPoolExecutor(1, "counterfoil-read") if path else self._write_thread
+        self._last_write: Future[Any] | None = None
         self._writer: sqlite3.Connection
-        self._reader: sqlite3.Connection | Onlooker
-        self._glance: sqlite3.Connection | None = None  # used on the event loop, and never waits
-        self._opened: list[sqlite3.Connection | Onlooker] = []
+        self._has_writer = False
+        self._reader = Reader(path, timeout) if path else None  # memory has only the writer's connection
+        self._on_loop: sqlite3.Connection | None = None  # for single lookups. It never waits for a lock.
+        self._other_queries = 0  # under way on that connection, or on a dump's
         self._file_locks = FileLocks(Path(f"{path}-locks")) if path else None
         self._memory_locks: set[int] = set()
         self._closed = False
 
     async def open(self, *, create: bool) -> None:
-        await self._on(self._write_thread, self._connect, create)
+        self._close_inherited()
+        await self._write(self._connect, create)
         ids = await self.fetch("SELECT id FROM counterfoil_store")
         self.id = schema.only_id(ids, self._location)
 
@@ -57,65 +76,129 @@ class SQLite:
             sqlite_file.inspect(path, self._timeout, read_only=self._read_only, create=create)
         elif self._read_only or not create:
             raise Missing(self._location)
-        if path and self._read_only:
-            self._reader = Onlooker(path, self._timeout)
-            self._opened.append(self._reader)
-            return
-        self._reader = self._writer = sqlite_file.open_writer(path, self._location, self._timeout)
-        self._opened.append(self._writer)
-        if path:
-            self._reader = sqlite_file.connect(path, "mode=ro", self._timeout)
-            self._opened.append(self._reader)
-            self._glance = sqlite_file.connect(path, "mode=ro", 0)
-            self._opened.append(self._glance)
+        if not self._read_only:
+            self._writer = sqlite_file.open_writer(path, self._location, self._timeout)
+            self._has_writer = True
+            self._on_loop = sqlite_file.connect(path, "mode=ro", 0) if path else None
 
     async def close(self) -> None:
-        self._glance, self._closed = None, True
-        done = self._write_thread.submit(self._disconnect)
-        self._write_thread.shutdown(wait=False)
+        self._closed = True
+        try:
+            if self._reader:
+                await self._reader.close()
+        finally:
+            done = self._write_thread.submit(self._disconnect)
+            self._write_thread.shutdown(wait=False)
         await asyncio.shield(asyncio.wrap_future(done))
 
     def _disconnect(self) -> None:
-        self._read_thread.shutdown(wait=self._read_thread is not self._write_thread)
-        while self._opened:  # the writer last, since only it can fold the WAL into the file
-            self._opened.pop().close()
+        if self._on_loop:
+            self._on_loop.close()
+        if self._has_writer:
+            self._writer.close()  # last, since only it can fold the WAL into the file
         if self._file_locks:
             self._file_locks.release()
 
-    async def _on(self, thread: ThreadPoolExecutor, job: Callable[..., T], *arguments: object) -> T:
+    def disown(self) -> None:
+        if self._path:
+            self._inherited.append(self)
+
+    def _close_inherited(self) -> None:
+        """While inherited connections to a file are open, SQLite believes that this process holds their
+        locks. A new connection would take none, and the parent's close would delete the WAL under it.
+        """
+        handles = [handle for handle in self._inherited if handle._path == self._path]
+        if not all(handle._idle() for handle in handles):
+            raise StoreError(
+                f"This process was forked while its parent was reading or writing {self._location}, so "
+                'SQLite can\'t safely open it here. Fork before opening it, or start processes with "spawn".'
+            )
+        # The writers first: while a reader is open, closing them leaves the file and its WAL alone.
+        connections = [handle._writer for handle in handles if handle._has_writer]
+        for handle in handles:
+            readers = handle._on_loop, handle._reader.file.db if handle._reader else None
+            connections += filter(None, readers)
+            self._inherited.remove(handle)
+        for connection in connections:
+            connection.close()
+
+    def _idle(self) -> bool:
+        if self._closed or self._other_queries or (self._reader and not self._reader.idle):
+            return False
+        if self._last_write and not self._last_write.done():
+            return False
+        return not (self._has_writer and self._writer.in_transaction)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         if self._closed:
             raise StoreError(f"The store at {self._location} was closed while this call was under way.")
         try:
-            return await asyncio.get_running_loop().run_in_executor(thread, job, *arguments)
+            yield
         except (sqlite3.Error, OSError) as error:
             raise explain(error, self._location) from error
 
-    async def _reading(self, read: Callable[[sqlite3.Connection], T]) -> T:
-        if isinstance(self._reader, Onlooker):
-            return await self._on(self._read_thread, self._reader.run, read)
-        return await self._on(self._read_thread, read, self._reader)
+    async def _write(self, job: Callable[..., T], *arguments: object) -> T:
+        with self._explained():
+            done = self._write_thread.submit(job, *arguments)
+            self._last_write = done
+            return await asyncio.wrap_future(done)
 
     async def commit(self, calls: list[Call]) -> list[StoreError | None]:
-        return await self._on(self._write_thread, _commit, self._writer, calls)
+        return await self._write(self._commit, calls)
 
-    async def read(self, stream: str, after: int) -> Page:
-        return await self._reading(partial(_read, name=stream, after=after))
-
-    async def head(self, stream: str) -> Head:
-        # One lookup under WAL takes a tenth of the time of crossing to a thread, and waits for no writer.
-        try:
-            rows = self._glance.execute(_HEAD, (stream,)).fetchall() if self._glance else None
-        except sqlite3.Error:
-            rows = None  # the thread can wait for a lock, or will meet the same error and explain it
-        found = await self.fetch(_HEAD, (stream,)) if rows is None else rows
-        return Head(*found[0]) if found else EMPTY
-
-    async def heads(self, streams: list[str]) -> dict[str, Head]:
-        found = await self._reading(partial(_streams, names=streams))
-        return {name: stream.head for name, stream in found.items()}
+    def _commit(self, calls: list[Call]) -> list[StoreError | None]:
+        if self._path:
+            sqlite_file.checkpoint_if_due(self._writer, self._path, self._timeout)
+        return _commit(self._writer, calls)
 
     async def fetch(self, query: str, parameters: Sequence[object] = ()) -> Rows:
-        return await self._reading(lambda db: db.execute(query, parameters).fetchall())
+        if self._reader is None:
+            return await self._write(lambda: self._writer.execute(query, parameters).fetchall())
+        with self._explained():
+            return await self._reader.fetch(query, parameters)
+
+    async def _look_up(self, query: str, parameters: Sequence[object] = ()) -> Rows:
+        """One lookup under WAL takes a tenth of the time of crossing to a thread, and waits for no writer."""
+        if self._on_loop and not self._closed:
+            self._other_queries += 1
+            try:
+                return self._on_loop.execute(query, parameters).fetchall()
+            except sqlite3.Error:
+                pass  # the reader can wait for a lock, or will meet the same error and explain it
+            finally:
+                self._other_queries -= 1
+        return await self.fetch(query, parameters)
+
+    async def read(self, stream: str, after: int, limit: int) -> Page:
+        return await page_of(stream, await self.fetch(_READ, (stream, stream, after, 1 + limit)))
+
+    async def head(self, stream: str) -> Head:
+        rows = await self._look_up(_HEAD, (stream,))
+        return Head(*rows[0]) if rows else EMPTY
+
+    async def heads(self, streams: list[str]) -> dict[str, Head]:
+        heads = {}
+        for batch in _batches(streams):
+            for name, seq, hash in await self.fetch(f"{_HEADS} {_marks(len(batch))}", batch):
+                heads[name] = Head(seq, hash)
+        return heads
+
+    async def listen(self, hint: Hint) -> None:
+        """Polls the last row of the events' table. New rows follow it, so they name what has changed."""
+        seen: Rows = []
+        while self._path:  # nobody else can write to memory
+            with suppress(StoreError):  # waiters meet it when their heads are read
+                last = await self._look_up(_LAST_EVENT)
+                if last != seen:
+                    rows = await self.fetch(_EVENTS_FROM, (seen[0][0],)) if seen else []
+                    if seen and rows[:1] == seen:
+                        hint({name for _, _, name in rows[1:] if name})
+                        seen = rows[-1:]
+                    else:  # the first look, or the rows were renumbered by a `replace` or a `scrub`
+                        hint(None)
+                        seen = last
+            await asyncio.sleep(POLL_SECONDS)
 
     async def try_lock(self, key: int) -> bool:
         if self._file_locks:
@@ -133,46 +216,50 @@ class SQLite:
         self._memory_locks.discard(key)
 
     async def scrub(self) -> None:
-        if not await self._on(self._write_thread, _scrub, self._writer):
+        if not await self._write(_scrub, self._writer):
             raise StoreError(
                 f"Another connection is reading {self._location}, so deleted bytes may remain in it or in "
                 "its WAL. Close that reader and scrub again."
             )
 
     async def dump(self) -> AsyncGenerator[Chunk, None]:
-        chunks = self._dump()
+        file = ReadOnlyConnection(self._path, self._timeout) if self._path else None
+        self._other_queries += 1
         try:
-            while chunk := await self._on(self._read_thread, next, chunks, None):
-                yield chunk
+            with self._explained():
+                if file:
+                    db = await sqlite_reader.start(file.open)
+                else:
+                    clone = await self._write(self._clone_memory)
+                    db = await sqlite_reader.start(lambda: clone)
+                try:
+                    await db.execute("BEGIN")
+                    for table, columns in schema.COLUMNS.items():
+                        columns = columns.replace("hash", _HASH).replace("seal", _SEAL).replace("body", _BODY)
+                        async with db.execute(f"SELECT {columns} FROM {table}") as cursor:
+                            while rows := list(await cursor.fetchmany(CHUNK_ROWS)):
+                                yield table, rows
+                finally:
+                    await asyncio.shield(db.close())
         finally:
-            if not self._closed:
-                self._read_thread.submit(chunks.close)
-
-    def _dump(self) -> Generator[Chunk, None, None]:
-        if self._path:
-            db, undisturbed = Onlooker(self._path, self._timeout).connect()
-        else:
-            db, undisturbed = sqlite_file.connect(None, "", 0), None
-            self._writer.backup(db)
-        with closing(db), transaction(db):
-            for table, columns in schema.COLUMNS.items():
-                columns = columns.replace("hash", _HASH).replace("seal", _SEAL).replace("body", _BODY)
-                cursor = db.execute(f"SELECT {columns} FROM {table}")
-                while rows := cursor.fetchmany(CHUNK_ROWS):
-                    yield table, rows
-        if undisturbed and not undisturbed():
+            self._other_queries -= 1
+        if file and not file.unchanged():
             raise StoreError(f"A writer opened {self._location} during the copy. Copy again.")
 
+    def _clone_memory(self) -> sqlite3.Connection:
+        clone = sqlite_file.connect(None, "", 0)
+        self._writer.backup(clone)
+        return clone
+
     async def load(self, id: str, chunks: AsyncIterator[Chunk]) -> None:
-        db, write = self._writer, partial(self._on, self._write_thread)
         try:
-            await write(self._begin_load, id)
+            await self._write(self._begin_load, id)
             async for table, rows in chunks:
-                await write(_insert, db, table, rows)
-            await write(self._end_load, id)
+                await self._write(_insert, self._writer, table, rows)
+            await self._write(self._end_load, id)
         finally:
-            if not self._closed:
-                self._write_thread.submit(db.rollback)  # not awaited, so a cancelled task can't skip it
+            if not self._closed:  # not awaited, so a cancelled task can't skip it
+                self._last_write = self._write_thread.submit(self._writer.rollback)
 
     def _begin_load(self, id: str) -> None:
         self._writer.execute("BEGIN IMMEDIATE")
@@ -252,15 +339,6 @@ def _save_streams(db: sqlite3.Connection, streams: list[Stream]) -> None:
     _insert(db, "counterfoil_streams", moved, update)
     # Naming the state rewrites its index, even when the value is the same.
     _insert(db, "counterfoil_streams", restated, f"{update}, state = excluded.state")
-
-
-def _read(db: sqlite3.Connection, name: str, after: int) -> Page:
-    with transaction(db):
-        stream = _streams(db, [name]).get(name)
-        if stream is None:
-            return Page([], EMPTY, None, None)
-        records = [Record(name, *row) for row in db.execute(_EVENTS, (stream.id, after))]
-        return Page(records, stream.head, stream.seal, stream.state)
 
 
 def _scrub(db: sqlite3.Connection) -> bool:

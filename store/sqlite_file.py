@@ -5,15 +5,16 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from counterfoil.store import schema
 from counterfoil.store.errors import Damaged, Missing, StoreError
 
-T = TypeVar("T")
+WAL_BYTES = 4 * 2**20
+"""The size past which the WAL is folded into the file, and to which it is then cut back."""
+COARSEST_FILE_TIME_SECONDS = 2
 
 # Closing any descriptor of a file drops the process's locks on it, SQLite's included. So the file is only
 # ever opened through SQLite, but for the moment of its creation, when no other thread may connect.
@@ -65,49 +66,48 @@ def transaction(db: sqlite3.Connection, mode: str = "") -> Iterator[None]:
         raise
 
 
-class Onlooker:
+class ReadOnlyConnection:
     """Reads a file and leaves its folder as it was.
 
     An ordinary read-only connection creates -wal and -shm files, and fails where it can't. So while no
-    writer has made them, the file is read without locks, and read again if it changed meanwhile.
+    writer has made them, the file is read without locks, and must be read again if it changed meanwhile.
     """
 
     def __init__(self, path: Path, timeout: float) -> None:
         self._path, self._timeout = path, timeout
-        self._live: sqlite3.Connection | None = None
+        self.db: sqlite3.Connection | None = None
+        self.takes_locks = False
+        self._stamps_at_open: list[tuple[int, int] | None] = []
+        self._was_at_rest = False
 
-    def run(self, read: Callable[[sqlite3.Connection], T]) -> T:
-        while self._live is None:
-            db, undisturbed = self.connect()
-            if undisturbed is None:
-                self._live = db
-                break
-            with closing(db):
-                try:
-                    result = read(db)
-                except (sqlite3.DatabaseError, StoreError):
-                    if undisturbed():
-                        raise
-                else:
-                    if undisturbed():
-                        return result
-        return read(self._live)
-
-    def connect(self) -> tuple[sqlite3.Connection, Callable[[], bool] | None]:
-        """A connection and, if it takes no locks, a test that nobody has written since it was made."""
-        before = _, wal, shared_memory = self._stamps()
+    def open(self) -> sqlite3.Connection:
+        file, wal, shared_memory = self._stamps_at_open = self._stamps()
+        self._was_at_rest = file is not None and time.time() - file[1] / 1e9 > COARSEST_FILE_TIME_SECONDS
         if not wal or not (shared_memory or wal[0]):
-            db = connect(self._path, "mode=ro&immutable=1", self._timeout)
+            self.db, self.takes_locks = connect(self._path, "mode=ro&immutable=1", self._timeout), False
         elif shared_memory or os.access(self._path.parent, os.W_OK):
-            return connect(self._path, "mode=ro", self._timeout), None
+            self.db, self.takes_locks = connect(self._path, "mode=ro", self._timeout), True
         else:  # a copy that has its -wal but can't be given a -shm, so the WAL is indexed in memory
-            db = connect(self._path, "mode=ro&vfs=unix-none", self._timeout)
-            db.execute("PRAGMA locking_mode=EXCLUSIVE")
-        return db, lambda: self._stamps() == before
+            self.db, self.takes_locks = connect(self._path, "mode=ro&vfs=unix-none", self._timeout), False
+            self.db.execute("PRAGMA locking_mode=EXCLUSIVE")
+        return self.db
 
-    def close(self) -> None:
-        if self._live:
-            self._live.close()
+    def unchanged(self) -> bool:
+        """Whether what has been read since `open` is sound."""
+        return self.takes_locks or self._stamps() == self._stamps_at_open
+
+    def reusable(self) -> bool:
+        """Whether it will serve for another query. Two writes close together can leave the same file time."""
+        return self.takes_locks or (self._was_at_rest and self.unchanged())
+
+    @contextmanager
+    def unless_changed(self) -> Iterator[None]:
+        """Lets an error out only if it can't have come from reading a file that was being written."""
+        try:
+            yield
+        except (sqlite3.DatabaseError, StoreError):
+            if self.unchanged():
+                raise
 
     def _stamps(self) -> list[tuple[int, int] | None]:
         return [_stamp(Path(f"{self._path}{suffix}")) for suffix in ("", "-wal", "-shm")]
@@ -131,23 +131,46 @@ def inspect(path: Path, timeout: float, *, read_only: bool, create: bool) -> Non
     # SQLite takes a file of one byte for an empty one.
     if not path.is_file() or path.stat().st_size == 1:
         raise _foreign(str(path))
-    with closing(Onlooker(path, timeout)) as onlooker:
-        revision = onlooker.run(lambda db: _revision(db, str(path)))
+    file = ReadOnlyConnection(path, timeout)
+    while True:
+        with closing(file.open()) as db, file.unless_changed():
+            revision = _revision(db, str(path))
+            if file.unchanged():
+                break
     schema.needs_migration(revision, str(path), read_only=read_only, create=create)
 
 
 def open_writer(path: Path | None, location: str, timeout: float) -> sqlite3.Connection:
     db = connect(path, "mode=rw", timeout)
     try:
-        db.execute("PRAGMA synchronous=FULL")
-        db.execute("PRAGMA fullfsync=ON")  # without it, macOS leaves a commit in the drive's cache
-        db.execute("PRAGMA journal_size_limit=67108864")
+        _make_durable(db)
+        db.execute("PRAGMA wal_autocheckpoint=0")  # see `checkpoint_if_due`
+        db.execute(f"PRAGMA journal_size_limit={WAL_BYTES}")
         _enter_wal(db, timeout)
         _migrate(db, location)
     except BaseException:
         db.close()
         raise
     return db
+
+
+def _make_durable(db: sqlite3.Connection) -> None:
+    db.execute("PRAGMA synchronous=FULL")
+    db.execute("PRAGMA fullfsync=ON")  # without it, macOS leaves a commit in the drive's cache
+
+
+def checkpoint_if_due(writer: sqlite3.Connection, path: Path, timeout: float) -> None:
+    """Fold a full WAL into the file, while holding the write lock.
+
+    SQLite's automatic checkpoints don't hold it. Up to 3.51.2, one that starts just as another connection
+    commits can corrupt the file: the "WAL-reset bug" of https://sqlite.org/wal.html.
+    """
+    wal = _stamp(Path(f"{path}-wal"))
+    if wal and wal[0] > WAL_BYTES:
+        # A connection can't checkpoint inside its own transaction, so a second one does.
+        with transaction(writer, "IMMEDIATE"), closing(connect(path, "mode=rw", timeout)) as db:
+            _make_durable(db)
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
 
 def _enter_wal(db: sqlite3.Connection, timeout: float) -> None:

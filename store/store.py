@@ -2,15 +2,16 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Self
+from weakref import WeakSet
 
 from counterfoil.store.batching import Batcher
-from counterfoil.store.changes import Call, prepare, storable
+from counterfoil.store.changes import Call, names_in, prepare, size_of, storable
 from counterfoil.store.database import Chunk, Database, Rows
-from counterfoil.store.errors import Damaged, StoreError
+from counterfoil.store.errors import Damaged, Forked, StoreError
 from counterfoil.store.location import Location, parse
 from counterfoil.store.locks import Lock, lock_key
 from counterfoil.store.records import (
@@ -25,8 +26,10 @@ from counterfoil.store.records import (
     label_digest,
 )
 from counterfoil.store.sqlite import SQLite
+from counterfoil.store.watcher import Watcher
 
 GROUP_BYTES = 4 * 2**20
+MAX_BYTES_HASHED_ON_LOOP = 2**20
 MAX_LIMIT = 2**32
 MAX_SEARCH_LABELS = 32
 NAMES_PER_PAGE = 500
@@ -68,6 +71,8 @@ class Store:
         self._database: Database | None = None
         self._opening, self._writing = asyncio.Lock(), asyncio.Lock()
         self._commits: Batcher[Call, None]
+        self._watcher: Watcher
+        self._opened_by = 0  # a process id
 
     def __repr__(self) -> str:
         return f"Store({self.location!r})"
@@ -80,6 +85,7 @@ class Store:
 
     async def open(self) -> Self:
         """Connect, and create or upgrade the tables if need be. Does nothing to an open store."""
+        self._refuse_if_forked()
         async with self._opening:
             if self._database is None:
                 database = self._choose()
@@ -88,8 +94,10 @@ class Store:
                 except BaseException:
                     await asyncio.shield(database.close())
                     raise
-                self._commits = Batcher(partial(self._commit, database), GROUP_BYTES)
-                self._database = database
+                self._watcher = Watcher(database, self.location)
+                self._commits = Batcher(partial(self._commit, database, self._watcher), GROUP_BYTES)
+                self._database, self._opened_by = database, os.getpid()
+                _open_stores.add(self)
         return self
 
     def _choose(self) -> Database:
@@ -106,11 +114,29 @@ class Store:
     async def close(self) -> None:
         """Finish the appends under way, release this handle's locks and disconnect."""
         database, self._database = self._database, None
-        if database:
-            await asyncio.shield(_finish(self._commits, database))
+        _open_stores.discard(self)
+        if database and self._opened_by == os.getpid():
+            await asyncio.shield(_finish(self._commits, self._watcher, database))
+
+    def _disown(self) -> None:
+        import ctypes
+
+        assert self._database
+        # Never collected, even at exit: the drivers' destructors would close the parent's connections.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._database, self._commits, self._watcher)))
+        self._database.disown()
+        self._opening, self._writing = asyncio.Lock(), asyncio.Lock()
+
+    def _refuse_if_forked(self) -> None:
+        if self._database and self._opened_by != os.getpid():
+            raise Forked(self.location)
 
     @property
     def _db(self) -> Database:
+        return self._require_open()
+
+    def _require_open(self) -> Database:
+        self._refuse_if_forked()
         if self._database is None:
             raise StoreError(f"The store at {self.location} is not open. Use `async with`, or await open().")
         return self._database
@@ -130,20 +156,32 @@ class Store:
 
         Raises `Conflict` if a stream's head isn't its append's `after`. A cancelled call may still land.
         """
-        self._writable()
-        await self._commits.submit(*prepare(appends, replaces=False))
+        await self._submit(appends, replaces=False)
 
     async def replace(self, *appends: Append) -> None:
         """Like `append`, but each stream first loses all its records and labels, and restarts at `EMPTY`."""
-        self._writable()
-        await self._commits.submit(*prepare(appends, replaces=True))
+        await self._submit(appends, replaces=True)
 
-    async def _commit(self, database: Database, calls: list[Call]) -> Sequence[StoreError | None]:
+    async def _submit(self, appends: Sequence[Append], *, replaces: bool) -> None:
+        self._writable()
+        size = size_of(appends)
+        if size <= MAX_BYTES_HASHED_ON_LOOP:
+            call = prepare(appends, replaces=replaces)
+        else:
+            call = await asyncio.to_thread(prepare, appends, replaces=replaces)
+            self._require_open()
+        await self._commits.submit(call, size)
+
+    async def _commit(
+        self, database: Database, watcher: Watcher, calls: list[Call]
+    ) -> Sequence[StoreError | None]:
         async with self._writing:
             try:
                 return await database.commit(calls)
             except Damaged:
                 return [await _commit_alone(database, call) for call in calls]
+            finally:
+                watcher.hint(names_in(calls))
 
     async def scrub(self) -> None:
         """Clear out what `replace` deleted. On SQLite this rewrites the whole file, while appends wait."""
@@ -151,12 +189,17 @@ class Store:
         async with self._writing:
             await database.scrub()
 
-    async def read(self, stream: str, after: int = 0) -> Page:
-        """The records whose `seq` is above `after`. A stream that doesn't exist reads as an empty one."""
+    async def read(self, stream: str, after: int = 0, *, limit: int | None = None) -> Page:
+        """The records whose `seq` is above `after`, or the first `limit` of them, with the stream's own head.
+
+        A stream that doesn't exist reads as an empty one.
+        """
         db = self._db
         if not storable(stream):
             return Page([], EMPTY, None, None)
-        return await db.read(stream, max(0, min(after, 2**63 - 1)))
+        return await db.read(
+            stream, max(0, min(after, 2**63 - 1)), _limit(MAX_LIMIT if limit is None else limit)
+        )
 
     async def head(self, stream: str) -> Head:
         """Reflects every append that had returned, in any process, when this was called."""
@@ -167,6 +210,23 @@ class Store:
         """The `head` of each stream."""
         heads = dict.fromkeys(streams, EMPTY)
         return heads | await self._db.heads([*filter(storable, heads)])
+
+    async def wait_for_change(self, stream: str, known: Head) -> Head:
+        """Wait until a stream's head differs from `known`, and give it. All waiters share one watcher."""
+        if not storable(stream):
+            raise StoreError(f"No stream can have the name {stream[:80]!r}, so it would never change.")
+        return await self._open_watcher().wait_for_change(stream, known)
+
+    def watch(self, prefix: str) -> AsyncGenerator[set[str] | None, None]:
+        """Names of the streams with this prefix that may have changed since the last item.
+
+        None means that any of them may have. It comes first, and again every few seconds.
+        """
+        return self._open_watcher().watch(prefix)
+
+    def _open_watcher(self) -> Watcher:
+        self._require_open()
+        return self._watcher
 
     async def streams(
         self,
@@ -239,7 +299,23 @@ class Store:
         """Take a lock that excludes all handles in all processes, this one too. None if it is taken."""
         db = self._writable()
         key = lock_key(db.id, name)
-        return Lock(name, partial(db.unlock, key)) if await db.try_lock(key) else None
+        return Lock(name, partial(self._unlock, db, key, os.getpid())) if await db.try_lock(key) else None
+
+    async def _unlock(self, database: Database, key: int, holder_pid: int) -> None:
+        if holder_pid != os.getpid():
+            raise Forked(self.location)
+        await database.unlock(key)
+
+
+_open_stores: WeakSet[Store] = WeakSet()
+
+
+def _disown_open_stores() -> None:
+    while _open_stores:
+        _open_stores.pop()._disown()
+
+
+os.register_at_fork(after_in_child=_disown_open_stores)
 
 
 async def copy(source: Store, target: Store, progress: Callable[[int, int], object] | None = None) -> None:
@@ -278,9 +354,10 @@ async def _commit_alone(database: Database, call: Call) -> StoreError | None:
     return outcome
 
 
-async def _finish(commits: Batcher[Call, None], database: Database) -> None:
+async def _finish(commits: Batcher[Call, None], watcher: Watcher, database: Database) -> None:
     try:
         await commits.drain()
+        await watcher.close()
     finally:
         await database.close()
 
@@ -294,5 +371,5 @@ def _digests(labels: Iterable[Label]) -> list[bytes]:
 
 def _limit(limit: int) -> int:
     if limit < 0:
-        raise StoreError(f"A search's limit must be 0 or more, not {limit}.")
+        raise StoreError(f"A limit must be 0 or more, not {limit}.")
     return min(limit, MAX_LIMIT)

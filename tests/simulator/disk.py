@@ -4,11 +4,15 @@ import asyncio
 import json
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 
 from counterfoil.store import EMPTY, Conflict, Head, Lock, Page, Record, Store, StoreError, StreamInfo, chain
+from counterfoil.store.watcher import Watcher
 
 SLOWEST = 0.03
 """The longest that a request, or its answer, is on its way."""
+LOST_HINTS = 0.05
+"""The share of appends that a slow store tells another process nothing of."""
 
 
 @dataclass
@@ -30,6 +34,7 @@ class Disk:
     def __init__(self):
         self.streams = {}
         self.locks = {}
+        self.listeners = []
 
     def head(self, name):
         return self.streams[name].head if name in self.streams else EMPTY
@@ -46,12 +51,41 @@ class SimulatedStore(Store):
     def __init__(self, process):
         super().__init__(":memory:")
         self.process, self.sim, self.disk = process, process.sim, process.sim.disk
+        self._watcher = self._new_watcher()
+
+    def _new_watcher(self):
+        """The real one, so that it is simulated too."""
+        return Watcher(SimpleNamespace(heads=self.heads, listen=self._listen), self.location)
+
+    def _open_watcher(self):
+        return self._watcher
 
     async def open(self):
         return self
 
     async def close(self):
         self.disk.unlock_all(self.process)
+        watcher, self._watcher = self._watcher, self._new_watcher()
+        await watcher.close()
+
+    async def _listen(self, hint):
+        self.disk.listeners.append(self)
+        try:
+            hint(None)
+            await asyncio.Future()
+        finally:
+            self.disk.listeners.remove(self)
+
+    def _announce(self, names):
+        self._watcher.hint(names)
+        for other in self.disk.listeners:
+            lost = self.sim.rates.slow_store and self.sim.rng.random() < LOST_HINTS
+            if other is not self and not lost:
+                asyncio.get_running_loop().call_later(SLOWEST * self.sim.rng.random(), other._hear, names)
+
+    def _hear(self, names):
+        if not self.process.dead:
+            self._watcher.hint(names)
 
     async def _travel(self):
         luck = self.sim.rng.random()
@@ -105,12 +139,13 @@ class SimulatedStore(Store):
             if append.stream.startswith(("run/", "relations/")):
                 events = [json.loads(body) for body in bodies]
                 self.sim.note("landed", self.process, stream=append.stream, events=events)
+        self._announce([append.stream for append in appends])
         return True
 
-    async def read(self, stream, after=0):
+    async def read(self, stream, after=0, *, limit=None):
         def page():
             found = self.disk.streams.get(stream) or Stream(0)
-            return Page(found.records[after:], found.head, found.seal, found.state)
+            return Page(found.records[after:][:limit], found.head, found.seal, found.state)
 
         return await self._ask(page)
 

@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 
 from counterfoil.store import Store
@@ -8,6 +10,13 @@ from tests.servers import temporary_postgres
 def postgres():
     with temporary_postgres() as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def short_grace(monkeypatch):
+    """Many tests take locks on a server that has only just started."""
+    if find_spec("asyncpg"):
+        monkeypatch.setattr("counterfoil.store.postgres_locks.GRACE_SECONDS", 0.6)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What is particular to a server: logins, lost connections and restarts."""
 
 import asyncio
+import signal
 import traceback
 from contextlib import asynccontextmanager, suppress
 
@@ -8,7 +9,7 @@ import pytest
 
 from counterfoil.store import EMPTY, Conflict, Store, StoreError, chain
 from tests.servers import PASSWORD
-from tests.store.helpers import bodies, head_of, put, sql
+from tests.store.helpers import bodies, head_of, process, put, sql
 
 pytestmark = pytest.mark.anyio
 
@@ -139,6 +140,66 @@ async def test_appends_and_locks_carry_on_through_a_crash_of_the_server(store, s
         assert await other.try_lock("held") is None
         await held.release()
         assert await other.try_lock("held")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rival_is", ["waiting", "new"])
+async def test_a_live_holder_keeps_its_lock_through_a_restart_and_a_dead_one_does_not(
+    rival_is, server, location, monkeypatch
+):
+    monkeypatch.undo()  # the real grace
+    code = """
+        async with Store(location) as store:
+            print(bool(await store.try_lock(arguments[0])), flush=True)
+            await asyncio.Future()
+    """
+    async with (
+        Store(location) as rival,
+        process(code, location, "live") as live,
+        process(code, location, "dead") as dead,
+    ):
+        assert await live.stdout.readline() == await dead.stdout.readline() == b"True\n"
+        assert await rival.try_lock("live") is None
+        live.send_signal(signal.SIGSTOP)  # so that the rival is back first
+        await asyncio.to_thread(server.stop)
+        dead.kill()
+        await asyncio.to_thread(server.start)
+        async with Store(location) as newcomer:
+            asker = rival if rival_is == "waiting" else newcomer
+            attempts = asyncio.gather(asker.try_lock("live"), asker.try_lock("dead"))
+            await asyncio.wait([attempts], timeout=0.5)
+            live.send_signal(signal.SIGCONT)
+            assert [bool(lock) for lock in await attempts] == [False, True]
+
+
+async def test_an_idle_holder_takes_its_lock_again_when_its_connection_is_cut(store, location):
+    holders = "SELECT pid FROM pg_locks WHERE locktype = 'advisory'"
+    assert await store.try_lock("held")
+    [(first,)] = await sql(location, holders)
+    await sql(location, f"SELECT pg_terminate_backend({first})")
+    async with asyncio.timeout(20):
+        while await sql(location, holders) in ([], [(first,)]):
+            pass
+    async with Store(location) as other:
+        assert await other.try_lock("held") is None
+
+
+async def test_a_scrub_that_the_server_skipped_is_reported(store, server, location):
+    [(schema,)] = await sql(location, "SELECT current_schema()")
+    role = f"writer_{schema}"
+    for statement in (
+        f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'",
+        f"ALTER ROLE {role} SET client_min_messages = error",
+        f"GRANT USAGE ON SCHEMA {schema} TO {role}",
+        f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {role}",
+    ):
+        await sql(location, statement)
+    await store.append(put("a", b"secret"))
+    async with Store(location.replace("//counterfoil:", f"//{role}:")) as writer:
+        await writer.replace(put("a", b"tombstone", after=head_of(b"secret")))
+        with pytest.raises(StoreError, match=r"was not scrubbed.*role that owns"):
+            await writer.scrub()
+    await store.scrub()
 
 
 async def test_a_row_that_changes_while_a_commit_waits_for_it_is_judged_again(store, location):

@@ -188,7 +188,7 @@ async def test_the_work_of_a_search_does_not_grow_with_the_store(store):
         costs = []
         for run in searches:
             steps = count()
-            store._db._reader.set_progress_handler(lambda steps=steps: next(steps) < 0, 20)
+            store._db._reader.file.db.set_progress_handler(lambda steps=steps: next(steps) < 0, 20)
             assert await run()
             costs.append(next(steps))
         return costs

@@ -49,6 +49,34 @@ async def test_commits_are_synced_and_callers_share_them(store):
     assert statements.count("COMMIT") == 1
 
 
+async def test_the_wal_is_folded_in_only_while_no_other_connection_can_commit(location, monkeypatch):
+    """Up to SQLite 3.51.2, a commit at the start of a checkpoint can corrupt the file."""
+    rival_commits = []
+
+    def try_to_write(statement):
+        if "wal_checkpoint" in statement:
+            with closing(connect(location, timeout=0)) as rival:
+                try:
+                    rival.execute("BEGIN IMMEDIATE")
+                    rival_commits.append("possible")
+                except sqlite3.OperationalError:
+                    rival_commits.append("locked out")
+
+    def traced(*arguments, **options):
+        db = connect(*arguments, **options)
+        db.set_trace_callback(try_to_write)
+        return db
+
+    connect = sqlite3.connect
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    async with Store(location) as store:
+        assert store._db._writer.execute("PRAGMA wal_autocheckpoint").fetchall() == [(0,)]
+        for n in range(16):
+            await store.append(put(f"run/{n}", bytes(2**20)))
+            assert Path(f"{location}-wal").stat().st_size < 6 * 2**20
+    assert rival_commits == ["locked out"] * 3
+
+
 @pytest.mark.parametrize("what", ["text", "one byte", "database", "database in WAL", "marked", "newer"])
 async def test_a_file_that_is_not_ours_is_left_untouched(what, location, tmp_path):
     if what == "newer":
@@ -103,6 +131,8 @@ async def test_a_reader_creates_nothing_and_sees_writers_come_and_go(location, t
         async with Store(location) as writer:
             await writer.append(put("b", b"2"))
         assert await bodies(reader, "b") == [b"2"]
+        os.utime(location, (0, 0))  # a file that has long been at rest is read on one connection
+        assert await bodies(reader, "a") + await bodies(reader, "b") == [b"1", b"2"]
         for name in "cd":
             async with Store(location) as writer:
                 await writer.append(put(name, b"3"))

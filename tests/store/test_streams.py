@@ -205,3 +205,10 @@ async def test_a_second_handle_lists_every_name_and_stored_hash(store, monkeypat
         assert [page async for page in other.names()] == [{"c": None, "b": None}, {"a": "open"}]
         hashes = [await other.hash_at("a", seq) for seq in (1, 2, 3)]
     assert hashes == [head_of(b"1").hash, head_of(b"1", b"2").hash, None]
+
+
+async def test_a_stream_is_read_in_pages_that_each_give_its_own_head(store):
+    await store.append(put("a", b"1", b"2", b"3", seal=b"s"))
+    pages = [await store.read("a", after, limit=limit) for after, limit in [(0, 2), (2, 2), (0, 0)]]
+    assert [[record.body for record in page.records] for page in pages] == [[b"1", b"2"], [b"3"], []]
+    assert {(page.head, page.seal) for page in pages} == {(head_of(b"1", b"2", b"3"), b"s")}
