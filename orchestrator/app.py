@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 class Orchestrator:
     """Runs agents for any number of users at once. Open it with `async with`.
 
-    The first agent is the default entry. `store` is a path, a database URL or ":memory:". The access
+    The first agent is the default entry. `store` is a path, a database URL or ":memory:". The signing
     key is made on first use in a file beside the database, unless `keys` gives it or its file.
     With `temporal`, runs are driven by `counterfoil worker` processes, and not by this one.
     With no agent, it works on a `store` that exists: it can do all but start and resume runs.

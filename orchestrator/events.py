@@ -15,9 +15,6 @@ from counterfoil.agents.messages import Frozen, ModelReply, Usage
 from counterfoil.credentials import Claims, Grant, Principal, Scope
 from counterfoil.relations import RelationTuple
 
-RULES = 1
-"""The version of the rules in `core`. It rises when the same inputs would be decided differently."""
-
 Fence = tuple[int, int]
 Lookups = dict[str, tuple[RelationTuple, ...]]
 """The host's tuples by `object#relation`. A lookup that failed has no entry."""
@@ -51,6 +48,8 @@ class Decision(Event):
 
 class RunRequested(Input):
     type = "run.requested"
+    # Version 1 has the same meaning. Its reader would drive a run under any rules, and this makes it refuse.
+    version = 2
     run: str
     rules: int
     catalogue: str
@@ -59,6 +58,8 @@ class RunRequested(Input):
     user: Principal | None = None
     sourced: bool = False
     """The user's permissions are the host's answer, about those that mattered then and no others."""
+    unanswered: bool = False
+    """The permission source gave no answer, so the user counts as holding nothing."""
     session: str | None = None
     after: str | None = None
     """The run before this one in its session."""
@@ -68,6 +69,13 @@ class RunRequested(Input):
     lookups: Lookups = Field(default_factory=dict)
     trial: str | None = None
     """The reason for an administrator's trial run."""
+
+
+class RulesChanged(Command):
+    """The inputs after this one are judged by this version of the rules."""
+
+    type = "rules.changed"
+    rules: int
 
 
 class RunStarted(Input):
@@ -190,6 +198,8 @@ class AgentEnded(Decision):
     """None if it gave its answer."""
     code: int | None = None
     message: str | None = None
+    withdrawn: bool = False
+    """The session's later runs don't send this agent's messages to the model."""
 
 
 # A call is checked, and runs or doesn't.
@@ -211,6 +221,8 @@ class CallPrepared(Input):
     unanswered: bool = False
     """The host failed to answer."""
     lookups: Lookups = Field(default_factory=dict)
+    agent_lookups: dict[str, Lookups] = Field(default_factory=dict)
+    """By name, for the agents in the call's chain. Each counts only for its own agent's `requires`."""
     instructions: str | None = None
     """For a sub-agent whose instructions depend on the user."""
 
@@ -270,6 +282,8 @@ class ApprovalAnswered(Command):
     approved: bool
     by: Principal
     reason: str = ""
+    unanswered: bool = False
+    """The permission source gave no answer about this approver."""
     lookups: Lookups = Field(default_factory=dict)
 
 

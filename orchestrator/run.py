@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from pydantic_core import from_json
-
 from counterfoil.agents.agent import Agent
 from counterfoil.agents.messages import Usage
 from counterfoil.credentials import Grant, Principal
@@ -80,7 +78,7 @@ def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent])
         output=_output(state, agents.get(request.agent)),
         error=ending.message if ending else None,
         reason=ending.reason if ending else None,
-        usage=Usage(input_tokens=state.input_tokens, output_tokens=state.output_tokens),
+        usage=state.usage,
         requested_at=moment(request.at),
         trial=request.trial,
         grants=[agent.grant for agent in state.agents.values()],
@@ -111,20 +109,20 @@ def describe_call(state: State, call: CallState) -> Call:
         agent=call.agent.name,
         grant=call.agent.grant.id,
         tool=call.tool,
-        arguments=sent_arguments(call) if call.arguments is None else call.arguments,
+        arguments=call.shown_arguments,
         at=moment(call.at),
         objects=call.objects,
         reason=call.denial.reason if call.denial else None,
         detail=outcome.detail if outcome else "",
         result=call.returned.result if call.returned else None,
-        code=outcome.code if outcome else 504 if call.phase == "settled" and call.attempts else None,
+        code=_error_code(call),
         expires_at=moment(call.expires_at) if call.expires_at else None,
     )
 
 
-def sent_arguments(call: CallState) -> dict[str, Any]:
-    try:
-        sent = from_json(call.raw, allow_inf_nan=False)
-    except ValueError:
-        return {}
-    return sent if isinstance(sent, dict) else {}
+def _error_code(call: CallState) -> int | None:
+    if outcome := call.denial or call.returned:
+        return outcome.code
+    if call.phase == "settled" and call.attempts:  # it was interrupted
+        return 504
+    return None

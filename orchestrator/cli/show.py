@@ -27,14 +27,16 @@ from counterfoil.orchestrator.cli.sources import find_run, open_log
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.records import RUNS
-from counterfoil.orchestrator.operations.explain import Saw, Why, explain
+from counterfoil.orchestrator.operations.explain import Why, explain
 from counterfoil.orchestrator.operations.export import is_file, read_export, save
+from counterfoil.orchestrator.operations.model_view import ModelView
 from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.orchestrator.operations.timeline import Line, answer, hops, line, summary, timeline
 from counterfoil.orchestrator.operations.words import compact, count, signature
 from counterfoil.orchestrator.viewer.page import MARK, page
 
 POLL_SECONDS = 0.2
+_MARKS = {True: ("✓", ""), False: ("✕", "red"), None: ("–", "dim")}
 _STYLES = {
     "quiet": "dim",
     "routine": "dim",
@@ -173,21 +175,21 @@ async def show_event(place: Place, source: str, seq: int, *, json: bool) -> None
     item = line(walk, event)
     if json:
         shown: dict[str, Any] = {"run": walk.state.id, "event": _event(walk, item)}
-        if isinstance(found, Saw):
+        if isinstance(found, ModelView):
             hidden = [entry._asdict() for entry in found.hidden]
             shown |= {"request": found.request, "hidden": hidden, "missing": found.missing}
         print_json(shown | ({"why": asdict(found)} if isinstance(found, Why) else {}))
         return
     agent = f", {walk.state.agents[item.grant].name} {item.grant}" if item.grant else ""
     print_lines([_field("Event", f"{seq} of run {walk.state.id}: {event.type}{agent}", "bold")])
-    print_lines(_saw(found) if isinstance(found, Saw) else _why(found) if found else _fields(event))
+    print_lines(_saw(found) if isinstance(found, ModelView) else _why(found) if found else _fields(event))
 
 
 def _fields(event: ev.Event) -> Iterator[Text]:
     yield from _quoted(event.model_dump_json(indent=2, exclude_defaults=True))
 
 
-def _saw(saw: Saw) -> Iterator[Text]:
+def _saw(saw: ModelView) -> Iterator[Text]:
     request = saw.request
     yield from _section("Instructions")
     yield from _quoted(request.instructions)
@@ -225,6 +227,9 @@ def _why(why: Why) -> Iterator[Text]:
     yield _field("Verdict", verdict, "bold red" if why.reason else "bold green")
     if why.told:
         yield _field("Model told", why.told)
+    for index, check in enumerate(why.checklist):
+        mark, style = _MARKS[check.passed]
+        yield _field("" if index else "Checks", f"{mark} {check.kind}: {check.detail}", style)
     held = f"{why.user or 'nobody'} {'holds' if why.held else 'lacks'} {why.permission}"
     yield _field("Permission", held if why.permission else "none is needed", "" if why.held else "red")
     for index, link in enumerate(why.grants):

@@ -8,7 +8,7 @@ from counterfoil.orchestrator.core import calls, lifecycle, turns
 from counterfoil.orchestrator.core.facts import Decisions, Facts
 from counterfoil.orchestrator.core.state import State
 
-_RULES: dict[type[ev.Input], Callable[[State, Any, Facts], Decisions]] = {
+_HANDLERS: dict[type[ev.Input], Callable[[State, Any, Facts], Decisions]] = {
     ev.RunRequested: lifecycle.on_requested,
     ev.RunStarted: lifecycle.on_started,
     ev.SessionBlocked: lifecycle.on_blocked,
@@ -24,14 +24,14 @@ _RULES: dict[type[ev.Input], Callable[[State, Any, Facts], Decisions]] = {
 
 def decide(state: State, event: ev.Input, facts: Facts) -> Decisions:
     """`state` already holds `event`. Fold in each decision before asking for the next."""
-    if state.ending:
+    if state.ending or isinstance(event, ev.RulesChanged):
         return
     if isinstance(event, ev.RunResumed):  # before expiry: the time that the run stood still doesn't count
         yield from lifecycle.on_resumed(state, event, facts)
-    if state.mortal or state.waiting:
+    if state.expiring or state.waiting:
         yield from lifecycle.expire(state, facts)
-    if rule := _RULES.get(type(event)):
-        yield from rule(state, event, facts)
+    if handler := _HANDLERS.get(type(event)):
+        yield from handler(state, event, facts)
     while state.ready and state.status == "running":
         yield from turns.take_turn(state, next(iter(state.ready.values())), facts)
     yield from lifecycle.conclude(state)

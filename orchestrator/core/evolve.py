@@ -1,26 +1,34 @@
-"""How each event changes the state. Nothing is decided here, and no wording is made up here."""
+"""How each event changes the state. Nothing is decided here.
+
+The messages that this builds are hashed into the log, so they are part of the stored format.
+"""
 
 import hashlib
 import json
 from decimal import Decimal
 from functools import singledispatch
-from typing import Any, Literal
+from typing import Any
 
-from counterfoil.agents.messages import Message, ToolCall
+from counterfoil.agents.messages import Message, ToolCall, Usage
 from counterfoil.credentials.grants import add, amount
 from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.requests import WITHDRAWN
+from counterfoil.orchestrator.core.rules import VERSIONS
 from counterfoil.orchestrator.core.state import AgentState, CallState, Job, State
 
+NO_TOOLS = "The sub-agent had no tools, so it could not look up or do anything."
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def begin(request: ev.RunRequested) -> State:
-    return State(request, request.user, request.catalogue, now=request.at, active_at=request.at)
+    rules = VERSIONS[request.rules]
+    return State(request, request.user, rules, request.catalogue, now=request.at, active_at=request.at)
 
 
 def evolve(state: State, event: ev.Event) -> None:
     if isinstance(event, ev.Input):
         state.now = event.at
+        state.revision_hash = event.revision_hash or state.revision_hash
         if state.status == "running" and not isinstance(event, ev.Command | ev.RunResumed):
             state.active_at = event.at
     _evolve(event, state)
@@ -34,6 +42,12 @@ def extend_history(history: str, message: Message) -> str:
 @singledispatch
 def _evolve(event: ev.Event, state: State) -> None:
     """Some events matter only for the decisions that follow them."""
+
+
+@_evolve.register
+def _rules_changed(event: ev.RulesChanged, state: State) -> None:
+    assert event.rules > state.rules.version, "a run never goes back to older rules"
+    state.rules = VERSIONS[event.rules]
 
 
 @_evolve.register
@@ -66,7 +80,7 @@ def _time_passed(event: ev.TimePassed, state: State) -> None:
 
 @_evolve.register
 def _deadlines_shifted(event: ev.DeadlinesShifted, state: State) -> None:
-    for agent in state.mortal.values():
+    for agent in state.expiring.values():
         expires_at = (agent.grant.expires_at or 0) + event.seconds
         agent.grant = agent.grant.model_copy(update={"expires_at": expires_at})
 
@@ -96,7 +110,7 @@ def _grant_issued(event: ev.GrantIssued, state: State) -> None:
         prompt = state.request.prompt
     state.agents[event.grant.id] = agent
     if event.grant.expires_at is not None:
-        state.mortal[event.grant.id] = agent
+        state.expiring[event.grant.id] = agent
     _say(agent, Message(role="user", content=prompt))
     _make_ready(state, agent)
 
@@ -126,21 +140,16 @@ def _model_replied(event: ev.ModelReplied, state: State) -> None:
     agent.replies += 1
     agent.failures = 0
     agent.output = reply.text if event.output is None else event.output
-    state.input_tokens += reply.usage.input_tokens
-    state.output_tokens += reply.usage.output_tokens
-    for payer in agent.lineage():
-        payer.tokens_spent += max(0, reply.usage.total_tokens)
-    for number, asked in enumerate(reply.calls, 1):
-        # The id depends on nothing that races, and a model's own may repeat.
-        call = CallState(f"{event.grant}-{agent.turn}-{number}", agent, asked.name, asked.arguments, event.at)
-        state.calls[call.id] = call
-        agent.calls.append(call)
-        _queue(state, call)
-    agent.unsettled = len(agent.calls)
+    _charge_tokens(state, agent, reply.usage)
+    # The id depends on nothing that races, and a model's own may repeat.
+    agent.awaited = [
+        open_call(state, agent, f"{event.grant}-{agent.turn}-{number}", asked.name, asked.arguments)
+        for number, asked in enumerate(reply.calls, 1)
+    ]
     message = Message(
         role="assistant",
         content=reply.text,
-        calls=tuple(ToolCall(name=call.tool, arguments=call.raw, id=call.id) for call in agent.calls),
+        calls=tuple(ToolCall(name=call.tool, arguments=call.raw, id=call.id) for call in agent.awaited),
         reasoning=reply.reasoning,
         provider_data=reply.provider_data,
     )
@@ -151,6 +160,8 @@ def _model_replied(event: ev.ModelReplied, state: State) -> None:
 def _model_failed(event: ev.ModelFailed, state: State) -> None:
     agent = state.agents[event.grant]
     agent.failures += 1
+    if event.usage:
+        _charge_tokens(state, agent, event.usage)
     _assign(state, agent, None)
 
 
@@ -174,7 +185,9 @@ def _agent_ended(event: ev.AgentEnded, state: State) -> None:
     agent.ending = event
     _assign(state, agent, None)
     state.ready.pop(event.grant, None)
-    state.mortal.pop(event.grant, None)
+    state.expiring.pop(event.grant, None)
+    if event.withdrawn:
+        _say(agent, WITHDRAWN)
     if agent.call:
         _settle(state, agent.call, event.code, event.message, agent.output)
 
@@ -186,7 +199,8 @@ def _call_prepared(event: ev.CallPrepared, state: State) -> None:
     if call.arguments is None:
         call.arguments = event.arguments
     if event.withheld and state.user:
-        state.user = state.user.model_copy(update={"permissions": state.user.permissions - {*event.withheld}})
+        state.withheld = state.withheld.union(event.withheld)
+        state.user = state.user.model_copy(update={"permissions": state.user.permissions - state.withheld})
 
 
 @_evolve.register
@@ -194,15 +208,9 @@ def _call_allowed(event: ev.CallAllowed, state: State) -> None:
     call = state.calls[event.call]
     call.phase, call.objects = "running", event.objects
     call.attempts += 1
-    if call.attempts > 1:
-        return
-    arguments = call.arguments or {}
-    for payer in call.agent.lineage():
-        payer.made.append(call.id)
-        payer.calls_spent += 1
-        for name in payer.grant.totals.keys() & arguments.keys():
-            cost = amount(arguments[name]) or Decimal(0)
-            payer.totals_spent[name] = add(payer.totals_spent.get(name, Decimal(0)), cost)
+    if call.attempts == 1:
+        for payer in call.agent.lineage():
+            _charge_call(payer, call)
 
 
 @_evolve.register
@@ -255,6 +263,22 @@ def _approval_granted(event: ev.ApprovalGranted, state: State) -> None:
     _queue(state, call)
 
 
+def _charge_tokens(state: State, agent: AgentState, usage: Usage) -> None:
+    if usage.total_tokens:
+        state.usage += usage
+        for payer in agent.lineage():
+            payer.tokens_spent += max(0, usage.total_tokens)
+
+
+def _charge_call(payer: AgentState, call: CallState) -> None:
+    arguments = call.arguments or {}
+    payer.made.append(call.id)
+    payer.calls_spent += 1
+    for name in payer.grant.totals.keys() & arguments.keys():
+        cost = amount(arguments[name]) or Decimal(0)
+        payer.totals_spent[name] = add(payer.totals_spent.get(name, Decimal(0)), cost)
+
+
 def _say(agent: AgentState, message: Message) -> None:
     agent.messages.append(message)
     agent.history = extend_history(agent.history, message)
@@ -279,31 +303,51 @@ def _make_ready(state: State, agent: AgentState) -> None:
     _unpark(state)
 
 
+def open_call(state: State, agent: AgentState, id: str, tool: str, raw_arguments: str) -> CallState:
+    call = state.calls[id] = agent.open_calls[id] = CallState(id, agent, tool, raw_arguments, state.now)
+    _queue(state, call)
+    return call
+
+
 def _queue(state: State, call: CallState) -> None:
     call.phase = "queued"
-    call.checks += 1
-    _assign(state, call, Job("call", call.id, call.checks))
+    call.times_queued += 1
+    _assign(state, call, Job("call", call.id, call.times_queued))
     _unpark(state)
 
 
 def _settle(state: State, call: CallState, code: int | None, message: str | None, result: Any = None) -> None:
-    """Give a call its one result. The model gets a turn's results together, in the order it asked."""
-    status: Literal["SUCCESS", "ERROR"] = "SUCCESS" if code is None else "ERROR"
-    outcome = {"result": result} if code is None else {"code": code, "message": message}
+    """Give a call its one result."""
+    outcome: dict[str, Any] = {"status": "SUCCESS", "result": result}
+    if code is not None:
+        outcome = {"status": "ERROR", "code": code, "message": message}
+    elif state.rules.explains_no_tools and _was_given_no_tools(call):
+        outcome["warning"] = NO_TOOLS
+    made_by_child = call.child.made if call.child else ()
     call.phase = "settled"
     call.result = Message(
         role="tool",
-        content=_as_json({"status": status, **outcome}),
+        content=_as_json(outcome),
         call_id=call.id,
-        calls_made=tuple(state.calls[made].as_made() for made in call.child.made) if call.child else (),
+        calls_made=tuple(state.calls[made].as_made() for made in made_by_child),
     )
     _assign(state, call, None)
     state.waiting.pop(call.id, None)
-    agent = call.agent
-    agent.unsettled -= 1
-    if not agent.unsettled:
-        for settled in agent.calls:
-            assert settled.result
-            _say(agent, settled.result)
-        agent.calls = []
-        _make_ready(state, agent)
+    del call.agent.open_calls[call.id]
+    if call.agent.awaited and not call.agent.open_calls:
+        _end_turn(state, call.agent)
+
+
+def _was_given_no_tools(call: CallState) -> bool:
+    """Whether this is a delegation that left its sub-agent none of the tools that it was offered with."""
+    child, offer = call.child, call.agent.offer
+    return bool(child and not child.grant.tools and offer and offer.delegates.get(child.name))
+
+
+def _end_turn(state: State, agent: AgentState) -> None:
+    """The model gets a turn's results together, in the order in which it asked."""
+    for call in agent.awaited:
+        assert call.result
+        _say(agent, call.result)
+    agent.awaited = []
+    _make_ready(state, agent)

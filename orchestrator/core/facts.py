@@ -1,24 +1,28 @@
-"""What a decision reads besides the run's own state, and what the gate answers with."""
+"""What a decision reads besides the run's own state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from counterfoil.orchestrator.catalogue import Catalogue
-from counterfoil.orchestrator.events import Decision
+from counterfoil.orchestrator.core.trace import Refusal
+from counterfoil.orchestrator.events import Decision, Lookups
 from counterfoil.relations.snapshot import Snapshot
 
 Decisions = Iterator[Decision]
 """Each decision is folded into the state before the next one is derived."""
 
 
-class Refusal(NamedTuple):
-    reason: str
-    """A stable code."""
-    detail: str
-    """For the operator."""
-    hint: str = ""
-    """What the model may be told."""
+class FilterAnswers:
+    """The graph's answers to the filter so far, since many tools ask the same question."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], Refusal | None] = {}
+
+    def get(self, relation: str, object: str, ask: Callable[[], Refusal | None]) -> Refusal | None:
+        if (relation, object) not in self._known:
+            self._known[relation, object] = ask()
+        return self._known[relation, object]
 
 
 @dataclass(slots=True)
@@ -27,5 +31,15 @@ class Facts:
     graph: Snapshot
     previous: Catalogue
     """The catalogue before this input. It differs when a run resumes on changed code."""
-    maybe: dict[tuple[str, str], bool] = field(default_factory=dict)
-    """The graph's answers to the filter so far, since many tools ask the same question."""
+    filter_answers: FilterAnswers = field(default_factory=FilterAnswers)
+
+
+class Answers(NamedTuple):
+    """What user code and cryptography said about a call, just before it is judged."""
+
+    problem: str | None = None
+    """Why its arguments could not be coerced."""
+    token_valid: bool = False
+    host_answered: bool = False
+    lookups: Lookups = {}
+    agent_lookups: Mapping[str, Lookups] = {}

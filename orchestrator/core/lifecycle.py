@@ -1,26 +1,26 @@
 """A run as a whole: admitted, started, resumed, revoked, cancelled, and overtaken by time."""
 
+from copy import deepcopy
+
+from counterfoil.agents.specs import ToolSpec
 from counterfoil.credentials import ScopeError
+from counterfoil.credentials.subschemas import nested
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.calls import deny, interrupt
 from counterfoil.orchestrator.core.delegation import root_grant
-from counterfoil.orchestrator.core.facts import Decisions, Facts, Refusal
-from counterfoil.orchestrator.core.gate import TRIAL_PERMISSION, agent_gate, unpermitted
+from counterfoil.orchestrator.core.denials import deny, interrupt
+from counterfoil.orchestrator.core.facts import Decisions, Facts
+from counterfoil.orchestrator.core.judge import judge_entry
 from counterfoil.orchestrator.core.state import ROOT, State
+from counterfoil.orchestrator.core.trace import Refusal
 from counterfoil.orchestrator.core.turns import stop
 
 
 def on_requested(state: State, event: ev.Input, facts: Facts) -> Decisions:
-    request = state.request
-    entry = facts.catalogue.agents.get(request.agent)
-    if entry is None:
-        yield ev.RunEnded(
-            status="failed", reason="agent_changed", message=f"{request.agent} no longer exists."
-        )
-        return
-    refusal = unpermitted(state.user, TRIAL_PERMISSION) if request.trial else None
-    if refusal := refusal or agent_gate(state, entry, facts, request.lookups):
-        message = f"{entry.name} is not allowed: {refusal.detail}."
+    name = state.request.agent
+    if name not in facts.catalogue.agents:
+        yield ev.RunEnded(status="failed", reason="agent_changed", message=f"{name} no longer exists.")
+    elif refusal := judge_entry(state, facts, state.request.lookups).refusal:
+        message = f"{name} is not allowed: {refusal.detail}."
         yield ev.RunEnded(status="failed", reason="forbidden", message=message)
 
 
@@ -38,18 +38,35 @@ def on_started(state: State, event: ev.RunStarted, facts: Facts) -> Decisions:
 
 
 def on_resumed(state: State, event: ev.RunResumed, facts: Facts) -> Decisions:
-    if state.mortal and state.idle_seconds > 0:
+    if state.expiring and state.idle_seconds > 0:
         yield ev.DeadlinesShifted(seconds=state.idle_seconds)
     for agent in state.agents.values():
         if not agent.ending and agent.name not in facts.catalogue.agents:
             yield from stop(state, agent, "agent_changed", f"{agent.name} no longer exists.", facts)
-    for call in [call for agent in state.agents.values() for call in agent.calls if not call.child]:
-        changed = facts.previous.tools.get(call.tool) != facts.catalogue.tools.get(call.tool)
+    calls = [call for agent in state.agents.values() for call in agent.open_calls.values() if not call.child]
+    for call in calls:
+        changed = _has_changed(state, call.tool, facts)
         if call.phase == "running":
             yield interrupt(call, facts, retry=not changed)
-        elif call.phase != "settled" and changed:
+        elif changed:
             rule = "the tool has changed since the call was made"
-            yield deny(call, Refusal("tool_changed", rule, rule), facts)
+            yield deny(state, call, Refusal("tool_changed", rule, hint=rule), facts)
+
+
+def _has_changed(state: State, tool: str, facts: Facts) -> bool:
+    before, now = facts.previous.tools.get(tool), facts.catalogue.tools.get(tool)
+    if before and now and before != now and state.rules.ignores_wording:
+        return _bearing_on_calls(before) != _bearing_on_calls(now)
+    return before != now
+
+
+def _bearing_on_calls(tool: ToolSpec) -> ToolSpec:
+    """A tool's types, access and flags, without its wording and without what it returns."""
+    parameters = deepcopy(tool.parameters)
+    for schema in nested(parameters):
+        for wording in ("description", "title", "examples"):
+            schema.pop(wording, None)
+    return tool.model_copy(update={"description": "", "parameters": parameters, "result_fields": ()})
 
 
 def on_blocked(state: State, event: ev.SessionBlocked, facts: Facts) -> Decisions:
@@ -58,14 +75,14 @@ def on_blocked(state: State, event: ev.SessionBlocked, facts: Facts) -> Decision
 
 
 def on_revoked(state: State, event: ev.GrantRevoked, facts: Facts) -> Decisions:
-    yield from _withdraw(state, event.grant, "revoked", "The grant was revoked.", facts)
+    yield from _end_grant(state, event.grant, "revoked", "The grant was revoked.", facts)
 
 
 def on_cancelled(state: State, event: ev.RunCancelled, facts: Facts) -> Decisions:
-    yield from _withdraw(state, ROOT, "cancelled", "The run was cancelled.", facts)
+    yield from _end_grant(state, ROOT, "cancelled", "The run was cancelled.", facts)
 
 
-def _withdraw(state: State, grant: str, reason: str, message: str, facts: Facts) -> Decisions:
+def _end_grant(state: State, grant: str, reason: str, message: str, facts: Facts) -> Decisions:
     if not state.agents:
         yield ev.RunEnded(status="cancelled", reason=reason, message=message)
     elif not state.agents[grant].ending:
@@ -73,13 +90,13 @@ def _withdraw(state: State, grant: str, reason: str, message: str, facts: Facts)
 
 
 def expire(state: State, facts: Facts) -> Decisions:
-    for agent in tuple(state.mortal.values()):
+    for agent in tuple(state.expiring.values()):
         if not agent.ending and (agent.grant.expires_at or 0) <= state.active_at:
             yield from stop(state, agent, "expired", "The grant expired.", facts)
     for call in tuple(state.waiting.values()):
         if (call.expires_at or 0) <= state.now:
             rule = "nobody approved it in time"
-            yield deny(call, Refusal("approval_expired", rule, rule), facts)
+            yield deny(state, call, Refusal("approval_expired", rule, hint=rule), facts)
 
 
 def conclude(state: State) -> Decisions:

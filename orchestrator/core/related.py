@@ -1,18 +1,23 @@
 """Asking the relation graph about the objects that a call names."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from itertools import product
 from string import Formatter
 from typing import Any
 
 from counterfoil.agents.specs import RelatedSpec, template_fields
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator.core.facts import Facts, Refusal
+from counterfoil.orchestrator.core.facts import Facts
+from counterfoil.orchestrator.core.state import State
+from counterfoil.orchestrator.core.trace import Question, Refusal
 from counterfoil.orchestrator.events import Lookups
-from counterfoil.relations import RelationError
+from counterfoil.relations import Decision, RelationError, encode_id
+from counterfoil.relations.errors import TooDeep
+from counterfoil.relations.snapshot import Snapshot
 from counterfoil.relations.tuples import valid_id
 
 MAX_NAME_CHARACTERS = 256
@@ -27,51 +32,86 @@ class Unnamed(Exception):
 
 
 def unrelated(
-    user: Principal | None,
-    needs: Iterable[RelatedSpec],
+    state: State,
     facts: Facts,
-    now: float,
-    arguments: Mapping[str, Any] | None,
-    lookups: Lookups | None,
+    user: Principal,
+    needs: Sequence[RelatedSpec],
+    arguments: Mapping[str, Any],
+    lookups: Lookups,
+    questions: list[Question] | None,
 ) -> Refusal | None:
-    for need in needs:
-        if user is None:
-            return Refusal("permission", "the run has no user")
-        if arguments is None:
-            if not _maybe(user, need, facts, now):
-                where = f"any {need.object.partition(':')[0]}" if "{" in need.object else need.object
-                return Refusal("relation", f"{user.id} is not {need.relation} of {where}")
-            continue
-        try:
+    """Why a user lacks a relation to an object that the arguments name. Adds to `questions` what it asks."""
+    if not needs:
+        return None
+    try:
+        check = _checker(state, facts, user, arguments)
+        for need in needs:
             for name in objects(need, arguments, facts.catalogue.limits.max_objects):
-                extra = (lookups or {}).get(lookup_key(need, name)) if need.lookup else ()
+                extra = lookups.get(lookup_key(need, name)) if need.lookup else ()
                 if extra is None:
                     return Refusal("host_unavailable", f"the lookup for {name} did not answer")
-                if not facts.graph.check(
-                    user.id, need.relation, name, params=arguments, extra_tuples=extra, now=moment(now)
-                ):
+                related = check(need.relation, name, extra_tuples=extra)
+                if questions is not None:
+                    questions.append(Question(user.id, need.relation, name, arguments, extra))
+                if not related:
                     return Refusal("relation", f"{user.id} is not {need.relation} of {name}")
-        except Unnamed as error:
-            return error.refusal
-        except RelationError as error:
-            return Refusal("relation_error", str(error))
+    except Unnamed as error:
+        return error.refusal
+    except RelationError as error:
+        return Refusal("relation_error", str(error))
     return None
 
 
-def _maybe(user: Principal, need: RelatedSpec, facts: Facts, now: float) -> bool:
-    if need.lookup:
-        return True
-    question = need.relation, need.object
-    if question not in facts.maybe:
-        try:
-            if template_fields(need.object):
-                kind = need.object.partition(":")[0]
-                facts.maybe[question] = facts.graph.check_any(user.id, need.relation, kind, now=moment(now))
-            else:
-                facts.maybe[question] = facts.graph.could(user.id, *question, now=moment(now))
-        except RelationError:
-            facts.maybe[question] = False
-    return facts.maybe[question]
+def _checker(
+    state: State, facts: Facts, user: Principal, params: Mapping[str, Any]
+) -> Callable[..., Decision]:
+    graph, now = under_rules(state, facts.graph), moment(state.now)
+    if state.rules.shares_relation_checks:
+        return graph.checker(user.id, params=params, now=now).check
+    return partial(graph.check, user.id, params=params, now=now)
+
+
+def under_rules(state: State, graph: Snapshot) -> Snapshot:
+    return graph if state.rules.reads_any_as_double else graph.with_integers()
+
+
+def never_related(
+    state: State, facts: Facts, user: Principal, needs: Iterable[RelatedSpec]
+) -> Refusal | None:
+    """For the filter: why no arguments could give a user these relations."""
+    for need in needs:
+        if need.lookup:  # the host may know of any tuple
+            continue
+        ask = partial(_ask_for_filter, state, facts, user, need)
+        if refusal := facts.filter_answers.get(need.relation, need.object, ask):
+            return refusal
+    return None
+
+
+def _ask_for_filter(state: State, facts: Facts, user: Principal, need: RelatedSpec) -> Refusal | None:
+    graph, now = under_rules(state, facts.graph), moment(state.now)
+    any_object = bool(template_fields(need.object))
+    target = _type_of(need) if any_object else need.object
+    try:
+        if state.rules.shares_relation_checks:
+            checker = graph.checker(user.id, now=now)
+            possible = (checker.check_any if any_object else checker.could)(need.relation, target)
+        else:
+            possible = (graph.check_any if any_object else graph.could)(
+                user.id, need.relation, target, now=now
+            )
+    except TooDeep as error:
+        if state.rules.shares_relation_checks:
+            return Refusal("relation_error", str(error))
+        possible = False
+    except RelationError:
+        possible = False
+    where = f"any {target}" if any_object else target
+    return None if possible else Refusal("relation", f"{user.id} is not {need.relation} of {where}")
+
+
+def _type_of(need: RelatedSpec) -> str:
+    return need.object.partition(":")[0]
 
 
 def objects(need: RelatedSpec, arguments: Mapping[str, Any], most: int) -> list[str]:
@@ -85,7 +125,7 @@ def objects(need: RelatedSpec, arguments: Mapping[str, Any], most: int) -> list[
         if name is not None:
             # In `{owner}/{repo}`, an owner with a slash could pass for another owner's repository.
             separator = next((piece[0] for piece in pieces[position + 1 :] if piece[1] is not None), "")
-            choices.append(_ids(name, arguments.get(name), separator))
+            choices.append(_ids(name, arguments.get(name), separator, encode=need.encode))
     if (count := math.prod(map(len, choices))) > most:
         rule = f"a call may name at most {most} objects"
         raise Unnamed("limit", f"{rule} (Limits.max_objects)", rule)
@@ -96,14 +136,20 @@ def objects(need: RelatedSpec, arguments: Mapping[str, Any], most: int) -> list[
     return ["".join(parts) for parts in product(*choices)]
 
 
-def _ids(name: str, value: Any, separator: str) -> list[str]:
+def _ids(name: str, value: Any, separator: str, *, encode: bool) -> list[str]:
     items = value if isinstance(value, list) and value else [value]
-    for item in items:
+    if any(type(item) not in (str, int) for item in items):
+        raise Unnamed("relation", f"the value of {name} names no object")
+    ids = [encode_id(str(item)) if encode else str(item) for item in items]
+    for id in ids:
         # The first separator must be the one that follows the id: "x-" before "--" would end early.
-        ends_early = separator and f"{item}{separator}".find(separator) < len(str(item))
-        if type(item) not in (str, int) or not valid_id(str(item)) or ends_early:
+        ends_early = separator and f"{id}{separator}".find(separator) < len(id)
+        if not id or ends_early:
             raise Unnamed("relation", f"the value of {name} names no object")
-    return list(dict.fromkeys(map(str, items)))
+        if not encode and not valid_id(id):
+            fix = "for ids with spaces, ':' or '#', use Related(..., encode=True)"
+            raise Unnamed("relation", f"the value of {name} names no object; {fix}")
+    return list(dict.fromkeys(ids))
 
 
 def named(

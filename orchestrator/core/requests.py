@@ -10,6 +10,10 @@ from counterfoil.credentials.schemas import narrow_schema
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.state import AgentState, State
 
+WITHDRAWN = Message(role="user", content="This run is left out of later requests.", correction=True)
+"""Ends the messages of a run that its model refused, or that was too long for it. It is never sent."""
+
+_TOOLS_OR_NONE = "Only these of its tools. Leave it out to pass on all: an empty list gives it no tools."
 _NARROWING: dict[str, Any] = {
     "tools": {"type": "array", "items": {"type": "string"}, "description": "Only these of its tools."},
     "arguments": {
@@ -41,9 +45,10 @@ def model_request(
 ) -> ModelRequest:
     """`earlier` is the session's history, which only the first agent sees."""
     spec = catalogue.agents[agent.name]
+    history = () if agent.parent else _recent(usable(earlier), spec.max_history)
     return ModelRequest.model_construct(
         instructions=(agent.instructions or "") if spec.instructions is None else spec.instructions,
-        messages=(*(() if agent.parent else _recent(earlier, spec.max_history)), *agent.messages),
+        messages=(*history, *agent.messages),
         tools=tools,
         turn=agent.turn,
         output_schema=spec.output_schema,
@@ -51,17 +56,35 @@ def model_request(
     )
 
 
+def usable(history: Sequence[Message]) -> list[Message]:
+    """A session's messages without those of its withdrawn runs."""
+    kept: list[Message] = []
+    run_start = 0
+    for message in history:
+        if _is_prompt(message):
+            run_start = len(kept)
+        if message.correction and message == WITHDRAWN:
+            del kept[run_start:]
+        else:
+            kept.append(message)
+    return kept
+
+
+def _is_prompt(message: Message) -> bool:
+    return message.role == "user" and not message.correction
+
+
 def _recent(messages: Sequence[Message], most: int | None) -> Sequence[Message]:
     """Cut at a prompt, so that no call is parted from its result."""
     if most is None:
         return messages
     for start in range(max(0, len(messages) - most), len(messages)):
-        if messages[start].role == "user" and not messages[start].correction:
+        if _is_prompt(messages[start]):
             return messages[start:]
     return ()
 
 
-def definitions(agent: AgentState, catalogue: Catalogue) -> tuple[ToolDefinition, ...]:
+def definitions(state: State, agent: AgentState, catalogue: Catalogue) -> tuple[ToolDefinition, ...]:
     offer = agent.offer
     assert offer
     tools = tuple(
@@ -70,7 +93,7 @@ def definitions(agent: AgentState, catalogue: Catalogue) -> tuple[ToolDefinition
         else catalogue.definitions[name]
         for name in offer.tools
     )
-    return (*tools, _delegate(offer.delegates, catalogue)) if offer.delegates else tools
+    return (*tools, _delegate(state, offer.delegates, catalogue)) if offer.delegates else tools
 
 
 def _narrowed(tool: ToolSpec, constraints: Mapping[str, Constraint]) -> ToolDefinition:
@@ -87,7 +110,7 @@ def _narrowed(tool: ToolSpec, constraints: Mapping[str, Constraint]) -> ToolDefi
     return ToolDefinition(name=tool.name, description=tool.description, parameters=parameters)
 
 
-def _delegate(delegates: Mapping[str, Sequence[str]], catalogue: Catalogue) -> ToolDefinition:
+def _delegate(state: State, delegates: Mapping[str, Sequence[str]], catalogue: Catalogue) -> ToolDefinition:
     lines = ["Hand a task to a sub-agent and get its answer. Give it no more authority than the task needs."]
     for name, tools in delegates.items():
         signatures = ", ".join(f"{tool}({', '.join(catalogue.kinds[tool])})" for tool in tools)
@@ -97,5 +120,7 @@ def _delegate(delegates: Mapping[str, Sequence[str]], catalogue: Catalogue) -> T
         "task": {"type": "string", "description": "All that it needs to know: it sees nothing else."},
         **_NARROWING,
     }
+    if state.rules.explains_no_tools:
+        properties["tools"] = {**_NARROWING["tools"], "description": _TOOLS_OR_NONE}
     schema = {"type": "object", "properties": properties, "required": ["agent", "task"]}
     return ToolDefinition(name=DELEGATE, description="\n".join(lines), parameters=schema)

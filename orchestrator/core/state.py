@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
-from counterfoil.agents.messages import CallMade, Message
+from pydantic_core import from_json
+
+from counterfoil.agents.messages import CallMade, Message, Usage
 from counterfoil.credentials import Claims, Grant, Principal
 from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.rules import Rules
 
 Status = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
 ROOT = "g1"
+_NO_USAGE = Usage()
 
 
 @dataclass(slots=True, eq=False)
@@ -25,9 +29,10 @@ class AgentState:
     """Those of this run alone."""
     offer: ev.ToolsOffered | None = None
     job: "Job | None" = None
-    calls: list["CallState"] = field(default_factory=list)
-    """Of its latest reply, until they all have results."""
-    unsettled: int = 0
+    open_calls: dict[str, "CallState"] = field(default_factory=dict)
+    """Its calls that have no result yet."""
+    awaited: list["CallState"] = field(default_factory=list)
+    """The calls of its model's latest reply, until they all have results."""
     requests: int = 0
     replies: int = 0
     failures: int = 0
@@ -57,14 +62,16 @@ class CallState:
     agent: AgentState
     tool: str
     raw: str
+    """The arguments as the model wrote them."""
     at: float
     phase: Literal["queued", "waiting", "running", "settled"] = "queued"
     arguments: Mapping[str, Any] | None = None
     instructions: str | None = None
     objects: tuple[str, ...] = ()
     job: "Job | None" = None
-    checks: int = 0
+    times_queued: int = 0
     attempts: int = 0
+    """How often it was allowed to start."""
     expires_at: float | None = None
     answer: ev.ApprovalAnswered | None = None
     approved: bool = False
@@ -74,6 +81,20 @@ class CallState:
     unknown: bool = False
     """It may have had its effect, and nobody heard."""
     result: Message | None = None
+
+    @property
+    def sent(self) -> dict[str, Any]:
+        """The arguments as the model wrote them, if they are a JSON object. No user code reads them."""
+        try:
+            sent = from_json(self.raw, allow_inf_nan=False)
+        except ValueError:
+            return {}
+        return sent if isinstance(sent, dict) else {}
+
+    @property
+    def shown_arguments(self) -> dict[str, Any]:
+        """As they were checked; for a call that never got that far, as they were sent."""
+        return self.sent if self.arguments is None else dict(self.arguments)
 
     def as_made(self) -> CallMade:
         ok = self.returned is not None and self.returned.code is None
@@ -94,6 +115,7 @@ class State:
     request: ev.RunRequested
     user: Principal | None
     """The requester, less any permission that the host has since withheld."""
+    rules: Rules
     catalogue: str
     now: float
     active_at: float
@@ -111,11 +133,14 @@ class State:
     jobs: dict[Job, None] = field(default_factory=dict)
     ready: dict[str, AgentState] = field(default_factory=dict)
     """Agents whose next turn is due."""
-    mortal: dict[str, AgentState] = field(default_factory=dict)
+    expiring: dict[str, AgentState] = field(default_factory=dict)
     """Live agents whose grants expire."""
     waiting: dict[str, CallState] = field(default_factory=dict)
-    input_tokens: int = 0
-    output_tokens: int = 0
+    withheld: frozenset[str] = frozenset()
+    """The permissions that the host has stopped confirming. None of them comes back in this run."""
+    revision_hash: str = ""
+    """The last one that an input gave."""
+    usage: Usage = _NO_USAGE
     ending: ev.RunEnded | None = None
 
     @property
@@ -126,11 +151,16 @@ class State:
     def tenant(self) -> str:
         return self.request.user.tenant if self.request.user else "default"
 
+    def holds(self, permission: str) -> bool:
+        if permission in self.withheld and self.rules.withholds_from_wildcard:
+            return False
+        return self.user is not None and self.user.has(permission)
+
     def overdue(self, now: float) -> bool:
         """Whether the passing of time alone calls for a decision."""
         deadlines = [call.expires_at for call in self.waiting.values()]
         if self.status == "running":
-            deadlines += [agent.grant.expires_at for agent in self.mortal.values()]
+            deadlines += [agent.grant.expires_at for agent in self.expiring.values()]
         return any(deadline is not None and deadline <= now for deadline in deadlines)
 
     def can_move(self, now: float) -> bool:

@@ -24,7 +24,7 @@ def decode(body: bytes) -> Event:
         fields = from_json(body, allow_inf_nan=False)
         name, version = fields.pop("type"), fields.pop("v")
         kind = _KINDS.get(name) or _find(name)
-        if kind is None or kind.version != version:
+        if kind is None or version not in range(1, kind.version + 1):
             raise LogError(f"version {version!r} of {name!r} is unknown here: upgrade Counterfoil")
         return kind.model_validate(fields)
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -8,12 +8,14 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.decide import decide
 from counterfoil.orchestrator.core.evolve import begin, evolve
-from counterfoil.orchestrator.core.facts import Facts
+from counterfoil.orchestrator.core.facts import Facts, FilterAnswers
+from counterfoil.orchestrator.core.rules import TODAY, VERSIONS
 from counterfoil.orchestrator.core.state import State
-from counterfoil.orchestrator.errors import BadRequest, Gone, NotFound
+from counterfoil.orchestrator.errors import BadRequest, Gone, LogError, NotFound
 from counterfoil.orchestrator.log.codec import Events, encode
 from counterfoil.orchestrator.log.labels import labels
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS, StreamErased
 from counterfoil.orchestrator.log.streams import BrokenLog
 
@@ -31,11 +33,19 @@ def opening(run_id: str, events: Sequence[ev.Event]) -> ev.RunRequested:
         raise Gone(f"Run {run_id} has been erased.")
     if not isinstance(events[0], ev.RunRequested) or events[0].run != run_id:
         raise BrokenLog(RUNS + run_id, 1, "it is not this run's request")
+    _require_known_rules(run_id, events[0].rules)
     return events[0]
+
+
+def _require_known_rules(run_id: str, version: int) -> None:
+    if version not in VERSIONS:
+        raise LogError(f"Run {run_id} was judged by version {version} of the rules. Upgrade Counterfoil.")
 
 
 def fold(state: State, event: ev.Event, seq: int) -> None:
     """`evolve`, for an event that may have been tampered with."""
+    if isinstance(event, ev.RulesChanged):
+        _require_known_rules(state.id, event.rules)
     try:
         evolve(state, event)
     except (LookupError, AssertionError, TypeError, ValueError) as error:
@@ -61,7 +71,9 @@ class Journal:
         """`trusted` checks the seal, as is needed before anything is done on the run's word."""
         events, head = await log.streams.read(RUNS + checked_id(run_id), trusted=trusted)
         journal = cls(log, opening(run_id, events), trusted=trusted)
-        await journal._absorb(events, head)
+        async for event in paced(events):
+            journal._absorb(event)
+        await journal._arrive_at(head)
         return journal
 
     @property
@@ -76,12 +88,15 @@ class Journal:
             self._entries, self._labels, self.unsaved_bytes = [], {}, 0
         else:
             events, head = await self.log.streams.read(self.stream, self.head, trusted=self._trusted)
-        await self._absorb(events, head)
+        for event in events:  # with no pause, since other tasks read this state
+            self._absorb(event)
+        await self._arrive_at(head)
 
-    async def _absorb(self, events: list[ev.Event], head: db.Head) -> None:
-        for event in events:
-            self.events.items.append(event)
-            fold(self.state, event, len(self.events))
+    def _absorb(self, event: ev.Event) -> None:
+        self.events.items.append(event)
+        fold(self.state, event, len(self.events))
+
+    async def _arrive_at(self, head: db.Head) -> None:
         self.head = head
         await self.log.catalogue(self.state.catalogue)
 
@@ -91,20 +106,29 @@ class Journal:
 
     def begin(self, revision: int) -> None:
         """Add the request that this journal was made with."""
-        self.state.request = self.state.request.model_copy(update={"revision": revision})
+        self.state.request = self.state.request.model_copy(update=self._stamps(revision))
         self._take(self.state.request)
 
     def feed(self, draft: ev.Input, now: float, revision: int, **stamps: object) -> list[ev.Decision]:
         """Add an input and its decisions, unsaved. The draft must be as it would read back from the log."""
-        return self._take(draft.model_copy(update={"at": now, "revision": revision, **stamps}))
+        if self.state.rules is not TODAY and not self.state.ending:
+            self._take(
+                ev.RulesChanged(rules=TODAY.version).model_copy(update={"at": now, **self._stamps(revision)})
+            )
+        return self._take(draft.model_copy(update={"at": now, **self._stamps(revision), **stamps}))
+
+    def _stamps(self, revision: int) -> dict[str, object]:
+        hash = self.tenant.hash_at(revision)
+        return {"revision": revision, "revision_hash": "" if hash == self.state.revision_hash else hash}
 
     def _take(self, event: ev.Input) -> list[ev.Decision]:
         previous, decisions = self.catalogue, []
         self._add(event)
         graph, known = self.tenant.graph.at(event.revision), self._facts
         # Where time plays no part, the filter's questions have the same answers until the graph changes.
-        maybe = known.maybe if known and known.graph is graph and graph.timeless else {}
-        facts = self._facts = Facts(self.catalogue, graph, previous, maybe)
+        still_valid = known and known.graph is graph and graph.timeless
+        filter_answers = known.filter_answers if known and still_valid else FilterAnswers()
+        facts = self._facts = Facts(self.catalogue, graph, previous, filter_answers)
         for decision in decide(self.state, event, facts):
             self._add(decision)
             decisions.append(decision)

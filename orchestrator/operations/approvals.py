@@ -9,7 +9,8 @@ from counterfoil.agents.specs import ApprovalSpec
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.facts import Facts
-from counterfoil.orchestrator.core.gate import approver_gate
+from counterfoil.orchestrator.core.judge import judge_approver
+from counterfoil.orchestrator.core.rules import TODAY
 from counterfoil.orchestrator.core.state import CallState
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.journal import Journal
@@ -17,7 +18,7 @@ from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.operations.search import checked_limit, passing_over_damage, run_stream
 from counterfoil.orchestrator.run import Call, describe_call
-from counterfoil.orchestrator.runtime.commands import _vouch
+from counterfoil.orchestrator.runtime.commands import answer_of
 from counterfoil.orchestrator.runtime.recovery import UNFINISHED
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.store import StreamInfo
@@ -56,10 +57,11 @@ async def waiting_calls(
 async def _may_answer(
     services: Services, journal: Journal, call: CallState, rule: ApprovalSpec, by: Principal
 ) -> bool:
-    approver, lookups = await _vouch(services, journal, call, by)
+    answer = await answer_of(services, journal, call, by, approved=True)
     graph = journal.tenant.graph.at(await journal.tenant.refresh(trusted=False))
     facts = Facts(journal.catalogue, graph, journal.catalogue)
-    return approver_gate(journal.state, call, rule, approver, facts, journal.now(), lookups) is None
+    state = replace(journal.state, now=journal.now(), rules=TODAY)
+    return judge_approver(state, answer, rule, facts).refusal is None
 
 
 class _HeldPermissions:

@@ -6,8 +6,8 @@ from functools import lru_cache
 from counterfoil.credentials import Principal
 from counterfoil.credentials.principal import EVERYTHING
 from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.core.checks import TRIAL_PERMISSION
 from counterfoil.orchestrator.core.facts import Facts
-from counterfoil.orchestrator.core.gate import TRIAL_PERMISSION
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.events import Lookups
 from counterfoil.orchestrator.operations.code import Code

@@ -1,9 +1,10 @@
 """Replay against today's code: would this run's models have been shown, and allowed, the same?"""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from counterfoil.agents.toolkit import Toolkit
@@ -42,7 +43,7 @@ class Code:
 
 
 async def replay_against(recording: Recording, code: Code) -> Replay:
-    return _Against(recording, code, await _instructions(recording, code)).run()
+    return _AgainstCode(recording, code, await _instructions(recording, code)).run()
 
 
 async def _instructions(recording: Recording, code: Code) -> dict[str, str]:
@@ -64,27 +65,30 @@ async def _instructions(recording: Recording, code: Code) -> dict[str, str]:
 class _Consulted(Snapshot):
     """Notes whether anything is asked of it."""
 
-    asked = False
+    def __init__(self, graph: Snapshot, model: ModelSource, note: Callable[[], None]) -> None:
+        super().__init__(graph.revision, model, graph.reader)
+        self._note = note
 
     def question(self, *arguments: Any, **options: Any) -> Question:
-        self.asked = True
+        self._note()
         return super().question(*arguments, **options)
 
 
-class _Against(Replayer):
+class _AgainstCode(Replayer):
     basis = "today's code leads to"
 
     def __init__(self, recording: Recording, code: Code, instructions: dict[str, str]) -> None:
         super().__init__(Walk(recording, self._today))
         self._code, self._instructions, self._model = code, instructions, code.model_for(recording)
-        self._graph: tuple[ModelSource | None, _Consulted] | None = None
+        self._replaced_models: list[ModelSource | None] = []
+        """The recorded models in whose place today's has been asked."""
         self._seen = set(_tools_seen(recording.events))
         self._reported: set[str] = set()
 
     def _today(self, facts: Facts) -> Facts:
         graph = facts.graph
-        if self._model and _rules(self._model) != _rules(graph.source):
-            self._graph = graph.source, (graph := _Consulted(graph.revision, self._model, graph.reader))
+        if self._model and _model_text(self._model) != _model_text(graph.source):
+            graph = _Consulted(graph, self._model, partial(self._replaced_models.append, graph.source))
         return Facts(self._code.catalogue, graph, self._code.catalogue)
 
     def step(self, recorded: ev.Decision | None) -> ev.Decision | None:
@@ -92,9 +96,9 @@ class _Against(Replayer):
             if was != now:
                 self.report(was, now, f"{what} {'has changed' if now else 'no longer exists'}.")
         position, kept = len(self.divergences), super().step(recorded)
-        if self._graph and self._graph[1].asked and "model" not in self._reported:
+        if self._replaced_models and "model" not in self._reported:
             self._reported.add("model")
-            old, new = ({"model": _rules(source)} for source in (self._graph[0], self._model))
+            old, new = ({"model": _model_text(source)} for source in (self._replaced_models[0], self._model))
             cause = Divergence(self.walk.seq, old, new, "The relation model has changed.")
             self.divergences.insert(position, cause)
         return kept
@@ -168,7 +172,7 @@ def _listing(catalogue: Catalogue, name: str, tools: tuple[str, ...]) -> dict[st
     return fields | {"tools": {tool: [*catalogue.kinds[tool]] for tool in tools if tool in catalogue.kinds}}
 
 
-def _rules(source: ModelSource | None) -> str:
+def _model_text(source: ModelSource | None) -> str:
     """A model's text without its layout and its lines of comment."""
     texts = [source.text, *(text for _, text in source.modules)] if source else []
     lines = (line.strip() for text in texts for line in text.splitlines())

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import anyio
 
@@ -11,10 +10,11 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.decide import decide
 from counterfoil.orchestrator.core.evolve import begin, evolve
 from counterfoil.orchestrator.core.facts import Facts
-from counterfoil.orchestrator.core.gate import unpermitted
+from counterfoil.orchestrator.core.rules import TODAY
 from counterfoil.orchestrator.core.state import ROOT
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError
-from counterfoil.orchestrator.operations.explain import Hidden, hidden_from
+from counterfoil.orchestrator.operations.model_view import Hidden, hidden_from
+from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.relations import Tenants
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.relations.snapshot import Snapshot
@@ -74,13 +74,10 @@ async def _graph(services: Services, tenant_name: str) -> Snapshot:
 
 
 async def _request(services: Services, user: Principal, agent: str) -> ev.RunRequested:
-    spec, now = services.catalogue.agents[agent], services.log.now()
-    request = ev.RunRequested(at=now, run="", rules=ev.RULES, catalogue="", agent=agent, prompt="", user=user)
-    if not spec.requires or unpermitted(user, spec.permission):
-        return request
-    lookups, context = services.toolkit.lookups(agent, "agent"), partial(services.context, request, user)
-    found = await services.host.look_up(spec.requires, lookups, {}, context)
-    return request.model_copy(update={"lookups": found})
+    request = ev.RunRequested(
+        at=services.log.now(), run="", rules=TODAY.version, catalogue="", agent=agent, prompt="", user=user
+    )
+    return await asking.about_request(services, request)
 
 
 def _offer(request: ev.RunRequested, facts: Facts) -> Offer:

@@ -1,13 +1,17 @@
-"""The relation checks that the gate makes, caught as it makes them, so that they can't differ from it."""
+"""The tuples behind the relation checks that the judge made."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
-from counterfoil.relations import Decision
+from counterfoil.orchestrator.core.facts import Facts
+from counterfoil.orchestrator.core.related import moment, under_rules
+from counterfoil.orchestrator.core.state import State
+from counterfoil.orchestrator.core.trace import Question
+from counterfoil.relations import Decision, RelationError
 from counterfoil.relations.reader import Found, Reader
-from counterfoil.relations.snapshot import Snapshot
-from counterfoil.relations.tuples import Terms, Triple, TupleLike
+from counterfoil.relations.tuples import Terms, Triple
 
 MOST_PROOFS = 20
 MOST_TUPLES = 12
@@ -50,20 +54,18 @@ class _Trail:
         return subjects
 
 
-class Witness(Snapshot):
-    def __init__(self, graph: Snapshot) -> None:
-        super().__init__(graph.revision, graph.source, graph.reader)
-        self.checks: list[tuple[Decision, _Trail]] = []
-
-    def check(self, *question: Any, extra_tuples: Iterable[TupleLike] = (), **options: Any) -> Decision:
-        trail = _Trail(self.altered(add=extra_tuples).reader if self.source else self.reader)
-        decision = Snapshot(self.revision, self.source, cast(Reader, trail)).check(*question, **options)
-        self.checks.append((decision, trail))
-        return decision
-
-    def proofs(self) -> list[Proof]:
-        """Of the last checks, since the gate stops at the first that fails."""
-        return [_proof(decision, trail) for decision, trail in self.checks[-MOST_PROOFS:]]
+def proofs(state: State, facts: Facts, questions: Sequence[Question]) -> list[Proof]:
+    """Of the last questions, since the judge stops at the first that fails."""
+    graph, found = under_rules(state, facts.graph), []
+    for subject, relation, object, params, extra_tuples in questions[-MOST_PROOFS:]:
+        watched = graph.altered(add=extra_tuples if graph.source else ())
+        trail = _Trail(watched.reader)
+        watched.reader = cast(Reader, trail)
+        # By itself, a check that passed among others can take more steps than it may, and has no proof.
+        with suppress(RelationError):
+            decision = watched.check(subject, relation, object, params=params, now=moment(state.now))
+            found.append(_proof(decision, trail))
+    return found
 
 
 def _proof(made: Decision, trail: _Trail) -> Proof:
@@ -71,6 +73,7 @@ def _proof(made: Decision, trail: _Trail) -> Proof:
     blocked = bool(tuples) and not made.allowed
     if not made.allowed and not blocked:
         read = [*trail.found.items()][:MOST_TUPLES]
-        tuples, missing = ([triple for triple, found in read if found is wanted] for wanted in (True, False))
+        tuples = [triple for triple, found in read if found]
+        missing = [triple for triple, found in read if not found]
     question = made.subject, made.relation, made.object, made.revision
     return Proof(*question, made.allowed, blocked, tuples, missing, made.explain())

@@ -44,13 +44,6 @@ def replay(recording: Recording) -> Replay:
     return Replayer(Walk(recording)).run()
 
 
-def require_known_rules(request: ev.RunRequested) -> None:
-    if request.rules != ev.RULES:
-        raise LogError(
-            f"Run {request.run} was judged by version {request.rules} of the rules. Upgrade Counterfoil."
-        )
-
-
 class Replayer:
     """Each decision is derived in the state that the log records, so one difference doesn't cause more."""
 
@@ -61,7 +54,6 @@ class Replayer:
 
     def run(self) -> Replay:
         walk, recording, decisions = self.walk, self.walk.recording, 0
-        require_known_rules(recording.request)
         for event in walk:
             recorded = event if isinstance(event, ev.Decision) else None
             decisions += recorded is not None

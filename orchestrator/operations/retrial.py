@@ -1,6 +1,7 @@
-"""One run's calls, judged again by the real gate in a world with some changes.
+"""One run's calls, put to the judge again in a world with some changes.
 
-The run's events are folded as recorded, except that grants, offers and arguments are derived anew. Where
+The run's events are folded as recorded, except that grants, offers and arguments are derived anew, and each
+input keeps the version of the rules that judged it. Where
 the log lacks something, the retrial assumes whatever would let a call through: a denial is then certain,
 and any other verdict that rests on the assumption is "unknown".
 """
@@ -13,19 +14,17 @@ from counterfoil.agents.errors import ToolError
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.credentials import ScopeError
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.calls import authorize
 from counterfoil.orchestrator.core.delegation import root_grant
 from counterfoil.orchestrator.core.evolve import evolve
-from counterfoil.orchestrator.core.facts import Facts, Refusal
-from counterfoil.orchestrator.core.gate import TRIAL_PERMISSION, agent_gate, approver_gate, unpermitted
+from counterfoil.orchestrator.core.facts import Answers, FilterAnswers
+from counterfoil.orchestrator.core.judge import judge, judge_approver, judge_entry
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState
+from counterfoil.orchestrator.core.trace import Refusal
 from counterfoil.orchestrator.core.turns import on_replied, take_turn
 from counterfoil.orchestrator.log.sent import freeze_delegation, parse
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.recording import Recording, Walk
-from counterfoil.orchestrator.operations.timeline import arguments_of
 from counterfoil.relations.excerpt import NotInExcerpt
-from counterfoil.relations.snapshot import Snapshot
 
 Verdict = Literal["allowed", "approval", "denied", "unknown"]
 
@@ -57,23 +56,17 @@ def _outside(error: object) -> Outcome:
     return Outcome("unknown", "not_in_export", f"{error}: export the run again, with this change given")
 
 
-class _Guessing(Snapshot):
+class _Guessing(FilterAnswers):
     """Gives the filter a set answer where an export doesn't have one."""
 
-    def __init__(self, graph: Snapshot, guess: bool) -> None:
-        super().__init__(graph.revision, graph.source, graph.reader)
-        self._guess = guess
+    def __init__(self, *, related: bool) -> None:
+        super().__init__()
+        self._guess = None if related else Refusal("relation", "the export doesn't say")
         self.missed: NotInExcerpt | None = None
 
-    def could(self, *question: Any, **options: Any) -> bool:
-        return self._ask(super().could, question, options)
-
-    def check_any(self, *question: Any, **options: Any) -> bool:
-        return self._ask(super().check_any, question, options)
-
-    def _ask(self, ask: Callable[..., bool], question: Iterable[Any], options: dict[str, Any]) -> bool:
+    def get(self, relation: str, object: str, ask: Callable[[], Refusal | None]) -> Refusal | None:
         try:
-            return ask(*question, **options)
+            return super().get(relation, object, ask)
         except NotInExcerpt as error:
             self.missed = error
             return self._guess
@@ -111,7 +104,7 @@ class Retrial:
                     self._offer(state.agents[event.grant])
                 case ev.ModelReplied():
                     walk.fold(event)
-                    self._screen(event)
+                    self._open_calls(event)
                 case ev.RunResumed():  # today's grants may have deadlines where the recorded had none
                     walk.fold(event)
                     evolve(state, ev.DeadlinesShifted(seconds=max(0, state.idle_seconds)))
@@ -121,7 +114,7 @@ class Retrial:
                     call = state.calls[event.call]
                     lapsed = (call.expires_at or 0) <= state.now
                     yield Judged(
-                        call, arguments_of(call), _outcome(event), _outcome(event) if lapsed else WAITS
+                        call, call.shown_arguments, _outcome(event), _outcome(event) if lapsed else WAITS
                     )
                 case ev.ApprovalGranted() | ev.ApprovalRefused() | ev.CallDenied(reason="rejected"):
                     yield self._answer(state.calls[event.call], event)
@@ -139,8 +132,7 @@ class Retrial:
             after = Outcome("denied", "agent_changed", f"{request.agent} no longer exists")
         else:
             lookups = self._changes.lookups(request.lookups)
-            trial = unpermitted(state.user, TRIAL_PERMISSION) if request.trial else None
-            after = self._ask(lambda: trial or agent_gate(state, spec, facts, lookups), before)
+            after = self._ask(lambda: judge_entry(state, facts, lookups).refusal, before)
             after = self._unless_asked(after, [spec.permission])
             if isinstance(event, ev.GrantIssued):
                 try:
@@ -152,9 +144,9 @@ class Retrial:
             self._settled[ROOT] = after
         return Judged(None, {}, before, after)
 
-    def _ask(self, judge: Callable[[], ev.Decision | Refusal | None], before: Outcome) -> Outcome:
+    def _ask(self, judge_again: Callable[[], ev.Decision | Refusal | None], before: Outcome) -> Outcome:
         try:
-            after = _outcome(judge())
+            after = _outcome(judge_again())
         except NotInExcerpt as error:
             return _outside(error)
         # A lookup that ran and failed is a denial that stands. An entry agent's is known only by its message.
@@ -173,49 +165,55 @@ class Retrial:
         found = (self._settled.get(holder.grant.id) for holder in agent.lineage())
         return next((outcome for outcome in found if outcome and outcome.verdict == verdict), None)
 
-    def _guessing(self, guess: bool) -> tuple[Facts, _Guessing]:
-        graph = _Guessing(self.walk.facts.graph, guess)
-        return replace(self.walk.facts, graph=graph, maybe={}), graph
+    def _filter(self, agent: AgentState, guessing: _Guessing) -> ev.Decision:
+        """The filter's result, or the agent's end."""
+        agent.offer = None  # so that the turn begins with one of those
+        return next(take_turn(self._state, agent, replace(self.walk.facts, filter_answers=guessing)))
 
     def _offer(self, agent: AgentState) -> None:
         if self._inherited(agent, "denied"):
             return
-        (facts, graph), grant = self._guessing(True), agent.grant.id
-        agent.offer = None  # so that the turn begins with the filter's result
+        grant, hoping = agent.grant.id, _Guessing(related=True)
         self._guessed.pop(grant, None)
-        offer = next(take_turn(self._state, agent, facts))
+        offer = self._filter(agent, hoping)
         if isinstance(offer, ev.AgentEnded):
             self._settled[grant] = Outcome("denied", offer.reason, offer.message or "")
         elif isinstance(offer, ev.ToolsOffered):
-            if graph.missed:
-                sure = next(take_turn(self._state, agent, self._guessing(False)[0]))
+            if hoping.missed:
+                sure = self._filter(agent, _Guessing(related=False))
                 assert isinstance(sure, ev.ToolsOffered)
-                self._guessed[grant] = _Guessed(sure, graph.revision, _outside(graph.missed))
+                self._guessed[grant] = _Guessed(sure, self.walk.cause.revision, _outside(hoping.missed))
             agent.offer = offer
 
-    def _screen(self, event: ev.ModelReplied) -> None:
-        if not self._inherited(self._state.agents[event.grant], "denied"):
-            for decision in on_replied(self._state, event, self._guessing(True)[0]):
-                if isinstance(decision, ev.CallDenied):
-                    self._settled[decision.call] = _outcome(decision)
+    def _open_calls(self, event: ev.ModelReplied) -> None:
+        if self._inherited(self._state.agents[event.grant], "denied"):
+            return
+        facts = replace(self.walk.facts, filter_answers=_Guessing(related=True))
+        for decision in on_replied(self._state, event, facts):
+            if isinstance(decision, ev.CallDenied):
+                self._settled[decision.call] = _outcome(decision)
 
     def _call(self, call: CallState, event: ev.Decision) -> Judged:
-        cause, before, arguments = self.walk.cause, _outcome(event), arguments_of(call)
+        cause, before, arguments = self.walk.cause, _outcome(event), call.shown_arguments
         prepared = cause if isinstance(cause, ev.CallPrepared) and cause.call == call.id else None
-        by_gate = not prepared.unanswered if prepared else isinstance(cause, ev.ModelReplied)
-        if not by_gate or before.reason in ("expired", "token"):  # it was overtaken, and no rule judged it
+        on_its_merits = not prepared.unanswered if prepared else isinstance(cause, ev.ModelReplied)
+        if not on_its_merits or before.reason in ("expired", "token"):  # no change could have saved it
             return Judged(call, arguments, before, before)
-        derived: list[ev.Decision] = []
+        derived: list[ev.Decision | None] = []
 
-        def judge() -> ev.Decision:
-            lookups = self._changes.lookups(prepared.lookups) if prepared else {}
-            derived.append(authorize(self._state, call, self.walk.facts, lookups))
+        def judge_again() -> ev.Decision | None:
+            derived.append(judge(self._state, call, self.walk.facts, self._answers(call, prepared)).decision)
             return derived[0]
 
-        after = self._barred(call) or self._coerce(call, prepared) or self._ask(judge, before)
+        after = self._barred(call) or self._ask(judge_again, before)
         if after.verdict in ("allowed", "approval"):
             after = self._doubt(call) or self._unless_asked(after, self._needed(call))
-        if derived and type(derived[0]) is type(event) and not isinstance(event, ev.CallDenied):
+        if (
+            derived
+            and derived[0]
+            and type(derived[0]) is type(event)
+            and not isinstance(event, ev.CallDenied)
+        ):
             self.walk.fold(derived[0])
         if isinstance(event, ev.GrantIssued) and after != ALLOWED:
             detail = f"the delegation to {event.grant.agent} is {after.verdict}: {after.detail}"
@@ -223,6 +221,7 @@ class Retrial:
         return Judged(call, arguments, before, after)
 
     def _barred(self, call: CallState) -> Outcome | None:
+        """Why the call would not have got as far as being prepared."""
         if outcome := self._inherited(call.agent, "denied") or self._settled.get(call.id):
             return outcome
         for grant in (agent.grant for agent in call.agent.lineage()):
@@ -230,12 +229,21 @@ class Retrial:
                 return Outcome("denied", "expired", f"grant {grant.id} has expired")
         return None
 
-    def _coerce(self, call: CallState, prepared: ev.CallPrepared | None) -> Outcome | None:
-        """Give the call the arguments that it would be checked on, or else the denial."""
+    def _answers(self, call: CallState, prepared: ev.CallPrepared | None) -> Answers:
+        """As recorded, less the changes. A call that was never prepared is assumed to have had a token."""
+        recorded, changed = prepared or ev.CallPrepared(call=call.id), self._changes.lookups
+        keeps_arguments = prepared and not self._changes.code
+        return Answers(
+            problem=recorded.problem if keeps_arguments else self._coerce(call),
+            token_valid=True,
+            host_answered=True,
+            lookups=changed(recorded.lookups),
+            agent_lookups={name: changed(found) for name, found in recorded.agent_lookups.items()},
+        )
+
+    def _coerce(self, call: CallState) -> str | None:
+        """Give the call the arguments that it would be checked on, or else say why it has none."""
         code = self._changes.code
-        if prepared and not code:
-            problem = Outcome("denied", "invalid_arguments", prepared.problem or "")
-            return problem if call.arguments is None else None
         try:
             sent = parse(call.raw, self.walk.facts.catalogue.limits.max_nesting)
             if call.tool == DELEGATE:
@@ -243,8 +251,8 @@ class Retrial:
             else:
                 call.arguments = code.toolkit.tools[call.tool].freeze(sent) if code else sent
         except Exception as error:  # a tool's own validator may raise anything, and the call is then denied
-            detail = str(error.message) if isinstance(error, ToolError) else repr(error)
-            return Outcome("denied", "invalid_arguments", detail)
+            call.arguments = None
+            return str(error.message) if isinstance(error, ToolError) else repr(error)
         return None
 
     def _doubt(self, call: CallState) -> Outcome | None:
@@ -288,12 +296,12 @@ class Retrial:
         )
         tool = facts.catalogue.tools.get(call.tool)
         if not (rule := tool and tool.approval):  # the call has flipped already, at its first check
-            return Judged(call, arguments_of(call), before, before)
+            return Judged(call, call.shown_arguments, before, before)
         asked = self.walk.recording.catalogues[state.catalogue].tools[call.tool].approval
         unasked = asked and asked.permission != rule.permission  # the log keeps only the one that mattered
         by = self._changes.user(answer.by, self._known, [rule.permission] if unasked else [])
-        lookups = self._changes.lookups(answer.lookups)
-        after = self._ask(lambda: approver_gate(state, call, rule, by, facts, state.now, lookups), before)
+        changed = answer.model_copy(update={"by": by, "lookups": self._changes.lookups(answer.lookups)})
+        after = self._ask(lambda: judge_approver(state, changed, rule, facts).refusal, before)
         if (call.expires_at or 0) <= state.now:
             after = Outcome("denied", "approval_expired", "the answer comes too late")
         elif after.verdict == "denied":
@@ -302,4 +310,4 @@ class Retrial:
             after = Outcome("unknown", "not_asked", f"the log doesn't say if {by.id} holds {rule.permission}")
         elif after == ALLOWED and not answer.approved:
             after = Outcome("denied", "rejected", f"{by.id} rejected it")
-        return Judged(call, arguments_of(call), before, after)
+        return Judged(call, call.shown_arguments, before, after)

@@ -9,7 +9,6 @@ from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState, State
 from counterfoil.orchestrator.operations.recording import Walk
 from counterfoil.orchestrator.operations.words import compact, count, signature
-from counterfoil.orchestrator.run import sent_arguments
 
 Tone = Literal["plain", "quiet", "routine", "model", "allowed", "denied", "waiting", "failed"]
 LONGEST = 240
@@ -49,12 +48,8 @@ def subject(state: State, event: ev.Event) -> tuple[AgentState | None, CallState
     return state.agents.get(grant or ""), None
 
 
-def arguments_of(call: CallState) -> dict[str, Any]:
-    return sent_arguments(call) if call.arguments is None else dict(call.arguments)
-
-
 def spelled(call: CallState) -> str:
-    arguments = arguments_of(call)
+    arguments = call.shown_arguments
     if call.tool == DELEGATE and isinstance(arguments.get("agent"), str):
         return f"{arguments['agent']}: {arguments.get('task', '')}"
     return signature(call.tool, arguments)
@@ -134,6 +129,8 @@ def _of_run(event: ev.Event, state: State) -> tuple[Tone, str, str]:
         case ev.RunResumed():
             changed = event.catalogue != state.request.catalogue
             return "plain", "resumed", "on changed code" if changed else ""
+        case ev.RulesChanged():
+            return "plain", "rules changed", f"version {event.rules} judges from here on"
         case ev.RunPaused():
             return "waiting", "paused", "its caller went away" if event.abandoned else ""
         case ev.RunWaiting():

@@ -11,7 +11,6 @@ from counterfoil.orchestrator.errors import CounterfoilError, Gone, LogError, No
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.recording import Recording
-from counterfoil.orchestrator.operations.replay import require_known_rules
 from counterfoil.orchestrator.operations.retrial import Retrial, Verdict
 
 
@@ -44,7 +43,6 @@ class WhatIf:
     calls: int = 0
 
     def _judge(self, recording: Recording, changes: Changes) -> None:
-        require_known_rules(recording.request)
         retrial = Retrial(recording, changes)
         try:
             flips = [*_flips(retrial)]
@@ -103,7 +101,6 @@ class Sweep:
         async for run_id in self.run_ids:
             try:
                 recording = await Recording.load(self.log, run_id)
-                require_known_rules(recording.request)
             except Gone:
                 self.erased += 1
             except (LogError, NotFound) as error:

@@ -3,9 +3,8 @@
 import asyncio
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import anyio
@@ -15,19 +14,21 @@ from counterfoil.agents.errors import ToolError
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.agents.tools import Tool
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.gate import unpermitted, without_graph
 from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.log.codec import nests_deeper, storable
 from counterfoil.orchestrator.log.sent import freeze_delegation, parse
+from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.host import is_ours, report
 from counterfoil.orchestrator.runtime.services import Services, WriteAccess
+from counterfoil.orchestrator.runtime.wallet import CallTokens, Wallet
 
 FAILED = "The tool failed."
 UNREADABLE = "The call ran, but its result could not be returned"
 
 
 class Calling:
-    def __init__(self, services: Services, access: WriteAccess) -> None:
+    def __init__(self, services: Services, access: WriteAccess, wallet: Wallet) -> None:
+        self._access, self._wallet = access, wallet
         self._services, self._host, self._toolkit = services, services.host, services.toolkit
         self._catalogue, self._limits = access.catalogue, access.catalogue.limits
         self._redact = access.keys.redact
@@ -44,8 +45,7 @@ class Calling:
             if draft.arguments is None:
                 return draft
         arguments = call.arguments if draft.arguments is None else draft.arguments
-        ask = self._about_delegation if call.tool == DELEGATE else self._about_tool
-        answers = await ask(state, call, arguments or {})
+        answers = await asking.about_call(self._services, self._catalogue, state, call, arguments or {})
         return storable(draft.model_copy(update=answers), self._redact) if answers else draft
 
     def _freeze(self, state: State, call: CallState) -> ev.CallPrepared:
@@ -64,62 +64,10 @@ class Calling:
             problem = "The arguments could not be read."
         return storable(ev.CallPrepared(call=call.id, problem=problem), self._redact)
 
-    async def _confirm(self, state: State, permission: str | None) -> dict[str, Any]:
-        """The host's word on a permission that the user had when the run began."""
-        user = state.request.user  # what `state.user` has lost may be unsaved, and come back in a conflict
-        if not (self._host.source and permission and user and user.has(permission)):
-            return {}
-        user = await self._host.held(user, frozenset([permission]))
-        if user is None:
-            return {"unanswered": True}
-        return {} if user.has(permission) else {"withheld": (permission,)}
-
-    async def _about_tool(
-        self, state: State, call: CallState, arguments: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        spec = self._catalogue.tools.get(call.tool)
-        if spec is None:
-            return {}
-        if answers := await self._confirm(state, spec.permission):
-            return answers
-        if state.request.trial or not any(need.lookup for need in spec.requires):
-            return {}
-        if without_graph(state, call.agent, spec, arguments, paid=call.attempts > 0):
-            return {}
-        context = partial(self._services.context, state.request, state.user)
-        lookups = self._toolkit.lookups(spec.name, "tool")
-        return {"lookups": await self._host.look_up(spec.requires, lookups, arguments, context)}
-
-    async def _about_delegation(
-        self, state: State, call: CallState, arguments: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        name = arguments["agent"]
-        if (
-            name not in self._catalogue.agents
-            or not call.agent.offer
-            or name not in call.agent.offer.delegates
-        ):
-            return {}
-        spec = self._catalogue.agents[name]
-        if answers := await self._confirm(state, spec.permission):
-            return answers
-        if spec.permission and unpermitted(state.user, spec.permission):
-            return {}
-        context = partial(self._services.context, state.request, state.user)
-        if any(need.lookup for need in spec.requires):
-            answers["lookups"] = await self._host.look_up(
-                spec.requires, self._toolkit.lookups(name, "agent"), {}, context
-            )
-        if spec.instructions is None:
-            instruct = partial(self._toolkit.agents[name].instruct, state.user, context().context)
-            answers["instructions"] = await self._host.ask(f"The instructions of {name}", instruct)
-            answers["unanswered"] = answers["instructions"] is None
-        return answers
-
-    async def execute(self, state: State, call: CallState, mint: Callable[[str], str]) -> ev.Input:
+    async def execute(self, state: State, call: CallState) -> ev.Input:
         """Only after the decision to allow it is durable."""
-        tool, tokens = self._toolkit.tools[call.tool], CallTokens(mint, self._redact)
-        ctx = self._services.context(state.request, state.user)
+        tool, tokens = self._toolkit.tools[call.tool], CallTokens(self._wallet, call, self._access)
+        ctx = self._services.context(state.request, asking.current_user(state, self._catalogue))
         ctx.idempotency_key, ctx.mint = f"{state.id}:{call.id}", tokens.mint
         try:
             async with asyncio.timeout(tool.timeout or self._limits.tool_seconds) as limit:
@@ -136,7 +84,7 @@ class Calling:
                 cause = report(f"{call.tool} failed in run {state.id}.", error, tokens.redact)
                 returned = ev.CallReturned(call=call.id, code=500, message=FAILED, detail=cause)
         finally:
-            tokens.open = False
+            tokens.close()
         return storable(returned, tokens.redact)
 
     async def _run(
@@ -174,25 +122,3 @@ class Calling:
         return ev.CallReturned(
             call=call.id, code=500, message=f"{UNREADABLE}: {problem}.", detail=f"Limits.{limit}"
         )
-
-
-class CallTokens:
-    """The tokens that one call asks for. They stop being issued when it ends, and never leave it."""
-
-    def __init__(self, mint: Callable[[str], str], redact: Callable[[str], str]) -> None:
-        self._mint, self._redact = mint, redact
-        self._signatures: list[str] = []
-        self.open = True
-
-    def mint(self, audience: str) -> str:
-        if not self.open:
-            raise RuntimeError("This call has ended, so it can't have a token. Ask for it during the call.")
-        token = self._mint(audience)
-        self._signatures.append(token.rpartition(".")[2])
-        return token
-
-    def redact(self, text: str) -> str:
-        text = self._redact(text)
-        for signature in self._signatures:
-            text = text.replace(signature, "[redacted]")
-        return text

@@ -1,18 +1,16 @@
 """Approving, revoking and cancelling: what any process with the signing key can do to a run."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 
 from counterfoil import store as db
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.facts import Facts
-from counterfoil.orchestrator.core.gate import approver_gate, unpermitted
 from counterfoil.orchestrator.core.state import ROOT, CallState, State
 from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden, Gone, NotFound
 from counterfoil.orchestrator.log.codec import storable
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.services import Services
 
 MAX_REASON_CHARACTERS = 10_000
@@ -97,10 +95,8 @@ async def answer(
 
     async def make(state: State) -> ev.Input:
         call = _waiting(state, call_id, journal.now())
-        approver, lookups = await _vouch(services, journal, call, by)
-        return ev.ApprovalAnswered(
-            call=call_id, approved=approved, by=approver, reason=checked_reason(reason), lookups=lookups
-        )
+        given = await answer_of(services, journal, call, by, approved=approved)
+        return given.model_copy(update={"reason": checked_reason(reason)})
 
     for decision in await append(journal, make):
         if isinstance(decision, ev.ApprovalRefused):
@@ -108,16 +104,6 @@ async def answer(
     if (denial := journal.state.calls[call_id].denial) and denial.reason == "approval_expired":
         raise _expired(call_id)
     return journal
-
-
-async def may_answer(services: Services | None, journal: Journal, call: CallState, by: Principal) -> bool:
-    state, catalogue, now = journal.state, journal.catalogue, journal.now()
-    rule = catalogue.tools[call.tool].approval
-    if rule is None or by.tenant != state.tenant or (call.expires_at or 0) <= now:
-        return False
-    approver, lookups = await _vouch(services, journal, call, by)
-    facts = Facts(catalogue, journal.tenant.graph.at(await journal.tenant.refresh()), catalogue)
-    return approver_gate(state, call, rule, approver, facts, now, lookups) is None
 
 
 def _waiting(state: State, call_id: str, now: float) -> CallState:
@@ -138,19 +124,16 @@ def _expired(call_id: str) -> Gone:
     return Gone(f"Request {call_id} has expired. The user has to ask again.")
 
 
-async def _vouch(
-    services: Services | None, journal: Journal, call: CallState, by: Principal
-) -> tuple[Principal, ev.Lookups]:
-    """The approver with the one permission that matters, if they hold it, and the host's tuples on them."""
-    rule = journal.catalogue.tools[call.tool].approval
-    assert rule
-    held = await services.host.held(by, frozenset([rule.permission])) if services else by
-    if held is None or unpermitted(held, rule.permission):
-        return Principal(by.id, tenant=by.tenant), {}
-    approver = Principal(by.id, [rule.permission], by.tenant)
-    today = services.catalogue.tools.get(call.tool) if services else None
-    if not services or not today or not today.approval or today.approval.requires != rule.requires:
-        return approver, {}
-    context = partial(services.context, journal.state.request, held)
-    lookups = services.toolkit.lookups(call.tool, "approval")
-    return approver, await services.host.look_up(rule.requires, lookups, call.arguments or {}, context)
+async def answer_of(
+    services: Services | None, journal: Journal, call: CallState, by: Principal, *, approved: bool
+) -> ev.ApprovalAnswered:
+    """The approver has the one permission that matters, if they hold it."""
+    approval = journal.catalogue.tools[call.tool].approval
+    assert approval
+    held = await services.host.held(by, frozenset([approval.permission])) if services else by
+    if held is None or not held.has(approval.permission):
+        approver = Principal(by.id, tenant=by.tenant)
+        return ev.ApprovalAnswered(call=call.id, approved=approved, by=approver, unanswered=held is None)
+    lookups = await asking.about_approver(services, journal.catalogue, journal.state, call, held)
+    approver = Principal(by.id, [approval.permission], by.tenant)
+    return ev.ApprovalAnswered(call=call.id, approved=approved, by=approver, lookups=lookups)

@@ -5,7 +5,6 @@ import json
 import re
 import secrets
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Generic
 from weakref import WeakValueDictionary
 
@@ -16,11 +15,12 @@ from counterfoil.agents.calls import to_text
 from counterfoil.agents.context import CURRENT
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.gate import TRIAL_PERMISSION, unpermitted
+from counterfoil.orchestrator.core.rules import TODAY
 from counterfoil.orchestrator.errors import BadRequest, Conflict, CounterfoilError, Forbidden, NotFound
 from counterfoil.orchestrator.log.codec import nests_deeper, storable
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.advice import Advice
 from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
 from counterfoil.orchestrator.runtime.telemetry import spans_for
@@ -53,7 +53,7 @@ class Intake(Generic[D]):
     def __init__(self, owner: Dispatcher[D], entry: str) -> None:
         self._owner, self._services, self._entry = owner, owner.services, entry
         self._advice = Advice(self._services.catalogue)
-        self._doors: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+        self._session_locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     async def admit(self, asked: RunRequest, listener: Listener | None = None) -> tuple[str, D | None]:
         """Record the request, and start its driver. There is none if the run id was known already."""
@@ -61,8 +61,10 @@ class Intake(Generic[D]):
         request = self._checked(asked)
         if request.session is None:
             return await self._admit(request, listener, chosen_id=asked.run_id is not None)
-        door = self._doors.setdefault((request.user and request.user.id, request.session), asyncio.Lock())
-        async with door:  # the host's answers must not change the order of arrival
+        session_lock = self._session_locks.setdefault(
+            (request.user and request.user.id, request.session), asyncio.Lock()
+        )
+        async with session_lock:  # the host's answers must not change the order of arrival
             return await self._admit(request, listener, chosen_id=asked.run_id is not None)
 
     async def _admit(
@@ -102,7 +104,10 @@ class Intake(Generic[D]):
             raise BadRequest("scope= takes a Scope(...).")
         if asked.scope is not None:
             self._services.toolkit.check_scope(asked.scope)
-        prompt = to_text(asked.prompt) if isinstance(asked.prompt, BaseModel) else asked.prompt
+        try:
+            prompt = to_text(asked.prompt) if isinstance(asked.prompt, BaseModel) else asked.prompt
+        except ValueError as error:
+            raise BadRequest(f"The prompt can't be sent as JSON: {error}") from None
         if not isinstance(prompt, str):
             raise BadRequest("A prompt is text or a pydantic model.")
         try:
@@ -122,7 +127,7 @@ class Intake(Generic[D]):
             )
         return ev.RunRequested(
             run=asked.run_id or secrets.token_hex(12),
-            rules=ev.RULES,
+            rules=TODAY.version,
             catalogue="",
             agent=agent,
             prompt=prompt,
@@ -136,24 +141,16 @@ class Intake(Generic[D]):
 
     async def _completed(self, request: ev.RunRequested) -> ev.RunRequested:
         """Add what the host and the agent's own code have to say."""
-        services, user = self._services, request.user
-        access, spec = await services.write_access(), services.catalogue.agents[request.agent]
+        services, access = self._services, await self._services.write_access()
         access.keys.refresh()
-        await services.tenants.use(user.tenant if user else "default")
-        if user and services.host.source:
-            wanted = services.catalogue.permissions(spec.name) | (
-                {TRIAL_PERMISSION} if request.trial else set()
-            )
-            user = await services.host.held(user, wanted) or user
-        answers: dict[str, Any] = {"user": user, "catalogue": access.digest}
-        context = partial(services.context, request, user)
-        if not ((spec.permission or spec.requires) and unpermitted(user, spec.permission)):
-            if spec.requires:
-                lookups = services.toolkit.lookups(spec.name, "agent")
-                answers["lookups"] = await services.host.look_up(spec.requires, lookups, {}, context)
-            if spec.instructions is None:
-                answers["instructions"] = await self._instructions(spec.name, user, context().context)
-        return storable(request.model_copy(update=answers), access.keys.redact)
+        await services.tenants.use(request.user.tenant if request.user else "default")
+        request = await asking.about_request(services, request)
+        entry, instructions = services.catalogue.agents[request.agent], None
+        if entry.instructions is None and asking.may_use(request.user, entry):
+            context = services.context(request, request.user).context
+            instructions = await self._instructions(entry.name, request.user, context)
+        request = request.model_copy(update={"catalogue": access.digest, "instructions": instructions})
+        return storable(request, access.keys.redact)
 
     async def _instructions(self, agent: str, user: Principal | None, context: Any) -> str:
         """Nothing is recorded yet, so the caller hears of a failure."""
@@ -203,11 +200,13 @@ class Intake(Generic[D]):
     async def _is_known(self, request: ev.RunRequested) -> bool:
         if await self._services.log.store.head(RUNS + request.run) == db.EMPTY:
             return False
-        if _essence((await Journal.load(self._services.log, request.run)).state.request) != _essence(request):
+        if _identity((await Journal.load(self._services.log, request.run)).state.request) != _identity(
+            request
+        ):
             raise Conflict(f"The run id {request.run} is taken by a different request. Use a new one.")
         return True
 
 
-def _essence(request: ev.RunRequested) -> object:
+def _identity(request: ev.RunRequested) -> object:
     user = request.user and (request.user.id, request.user.tenant)
     return user, request.agent, request.prompt, request.session, request.scope, request.trial

@@ -49,7 +49,7 @@ class Owner(Dispatcher[Drive]):
         if lock is None:
             return None
         drive = self.launch(access, journal, lock)
-        drive.driver.listeners += [listener] if listener else []
+        drive.driver.publisher.listeners += [listener] if listener else []
         return drive
 
     def launch(
@@ -86,7 +86,7 @@ class Owner(Dispatcher[Drive]):
 
     async def notify(self, journal: Journal) -> None:
         if drive := self.drives.get(journal.state.id):
-            drive.driver.poke()
+            drive.driver.poke(journal.state)
 
     async def _watch(self) -> None:
         while True:
@@ -159,14 +159,14 @@ class Owner(Dispatcher[Drive]):
 
     async def _join(self, drive: Drive, listener: Listener | None, *, caller: bool) -> None:
         drive.callers += caller
-        if listener and listener not in drive.driver.listeners:
-            drive.driver.listeners.append(listener)
+        if listener and listener not in drive.driver.publisher.listeners:
+            drive.driver.publisher.listeners.append(listener)
         try:
             await asyncio.shield(drive.task)
         finally:
             drive.callers -= caller
             if listener:
-                drive.driver.listeners.remove(listener)
+                drive.driver.publisher.listeners.remove(listener)
             if caller:
                 self.abandon(drive)
 

@@ -3,16 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 
-from counterfoil.credentials import Principal
 from counterfoil.orchestrator.errors import Gone, LogError
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS
-from counterfoil.orchestrator.run import Call, describe_call
-from counterfoil.orchestrator.runtime.commands import may_answer
 from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
 from counterfoil.orchestrator.runtime.host import logger
-from counterfoil.orchestrator.runtime.services import Services
 
 UNFINISHED = ("queued", "running", "waiting")
 
@@ -42,12 +38,3 @@ async def recover(owner: Dispatcher[D]) -> list[Journal]:
     if settling:
         await asyncio.wait(settling)
     return [task.result() for task in settling]
-
-
-async def inbox(services: Services, by: Principal) -> list[Call]:
-    found = []
-    async for journal in unfinished(services.log, [("tenant", by.tenant), ("had", "approval")]):
-        for call in journal.state.waiting.values():
-            if await may_answer(services, journal, call, by):
-                found.append(describe_call(journal.state, call))
-    return found

@@ -13,7 +13,7 @@ from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import SessionJoined, session_stream
 from counterfoil.orchestrator.runtime import commands
-from counterfoil.orchestrator.runtime.driver import Opening
+from counterfoil.orchestrator.runtime.jobs import Opening
 
 
 class Sessions:

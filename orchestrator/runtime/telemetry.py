@@ -18,7 +18,6 @@ from counterfoil.agents.workflows import Workflow
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import AgentState, CallState
 from counterfoil.orchestrator.log.journal import Journal
-from counterfoil.orchestrator.run import sent_arguments
 from counterfoil.orchestrator.runtime.services import Services
 
 if TYPE_CHECKING:
@@ -184,8 +183,7 @@ class Spans:
             **(extra or {}),
         }
         if self._content:
-            arguments = sent_arguments(call) if call.arguments is None else dict(call.arguments)
-            attributes["gen_ai.tool.call.arguments"] = _json(arguments)
+            attributes["gen_ai.tool.call.arguments"] = _json(call.shown_arguments)
         return self._start("execute_tool", name, call.agent, attributes)
 
     def _start(self, operation: str, name: str | None, under: AgentState | None, own: Attributes) -> "Span":

@@ -27,7 +27,7 @@ class Thinking:
     async def think(
         self, state: State, agent: AgentState, emit: Emit | None, spans: Spans | None
     ) -> ev.ModelReplied | ev.ModelFailed:
-        request = model_request(state, agent, self._catalogue, self._earlier, self._tools(agent))
+        request = model_request(state, agent, self._catalogue, self._earlier, self._tools(state, agent))
         asking = self._ask(state, agent, request, emit)
         return await (spans.chat(agent, request, asking) if spans else asking)
 
@@ -57,10 +57,13 @@ class Thinking:
             failed = ev.ModelFailed(grant=grant, error=cause, retryable=limit.expired())
         return storable(failed, self._redact)
 
-    def _tools(self, agent: AgentState) -> tuple[ToolDefinition, ...]:
+    def _tools(self, state: State, agent: AgentState) -> tuple[ToolDefinition, ...]:
         known = self._definitions.get(agent.grant.id)
         if known is None or known[0] is not agent.offer:
-            known = self._definitions[agent.grant.id] = agent.offer, definitions(agent, self._catalogue)
+            known = self._definitions[agent.grant.id] = (
+                agent.offer,
+                definitions(state, agent, self._catalogue),
+            )
         return known[1]
 
     def _replied(self, agent: AgentState, reply: ModelReply) -> ev.ModelReplied:

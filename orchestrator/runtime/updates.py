@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from counterfoil.agents.messages import Emit
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.state import State
+from counterfoil.orchestrator.core.state import AgentState, State
+from counterfoil.orchestrator.log.journal import Journal
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,40 @@ class Update:
 
 
 Listener = Callable[[Update], None]
+
+
+class Publisher:
+    """Tells a run's listeners of its replies as they arrive, and of its events once they are saved."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.listeners: list[Listener] = []
+        self._journal, self._published = journal, journal.head.seq
+        self._streamed: set[str] = set()
+        """The agents whose latest reply has gone out in pieces."""
+
+    def emitter(self, agent: AgentState) -> Emit | None:
+        """For the agent's next reply. None if nobody listens."""
+        grant = agent.grant.id
+        self._streamed.discard(grant)
+
+        def emit(kind: Literal["text", "reasoning"], text: str) -> None:
+            self._streamed.add(grant)
+            self._tell(Update(kind, agent.name, grant, text))
+
+        return emit if self.listeners else None
+
+    def publish(self) -> None:
+        events = self._journal.events
+        if self.listeners:
+            for event in events[self._published :]:
+                streamed = isinstance(event, ev.ModelReplied) and event.grant in self._streamed
+                for update in updates(event, self._journal.state, streamed=streamed):
+                    self._tell(update)
+        self._published = len(events)
+
+    def _tell(self, update: Update) -> None:
+        for listener in self.listeners:
+            listener(update)
 
 
 def updates(event: ev.Event, state: State, *, streamed: bool = False) -> Iterator[Update]:

@@ -21,28 +21,26 @@ function fold(summary, content, open = false) {
 
 const section = (title, ...content) => el("section", el("h3", title), content);
 const mark = (passed) => (passed === null ? el("b.mark", "–") : passed ? el("b.mark.yes", "✓") : el("b.mark.no", "✕"));
-const check = (passed, name, ...content) => el("div.check", mark(passed), el("span.name", name), el("div", content));
+const check = (passed, name, content) =>
+  el(passed === null ? "div.check.dim" : "div.check", mark(passed), el("span.name", name), el("div", content));
+const note = (name, content) => el("div.check", el("span"), el("span.name", name), el("div", content));
 
 function whyOf(why) {
   const pairs = why.arguments.map(([name, value], index) => [index && ", ", el("span.dim", name + "="), text("span", value)]);
-  const narrowed = ["scope", "constraint", "budget", "depth"].includes(why.reason);
-  const related = why.relations.length ? why.relations.at(-1).allowed : why.reason === "relation" ? false : null;
+  const chain = el("div.chain", why.grants.map((grant, index) => [
+    index && el("span.dim", "→"),
+    el(grant.holds ? "span.chip" : "span.chip.denied", grant.agent, el("small", grant.grant),
+      !grant.holds && " lacks it", grant.limits.map((limit) => el("em", limit))),
+  ]));
+  const shownChecks = why.checks > why.relations.length ? `; the last ${why.relations.length} of ${why.checks} checks` : "";
   return [
     el("div.call", why.tool ?? "run", "(", pairs, ")"),
     why.reason && el("div.verdict", el("b", why.reason), text("span", why.detail),
       why.told && el("small", "The model was told: ", why.told)),
     el("div.checks",
-      check(why.permission ? why.held : null, "Permission",
-        why.permission ? [why.user ?? "nobody", why.held ? " holds " : " lacks ", el("code", why.permission)] : "none is needed"),
-      why.grants.length && check(!narrowed && why.grants.at(-1).holds, "Grants", el("div.chain", why.grants.map((grant, index) => [
-        index && el("span.dim", "→"),
-        el(grant.holds ? "span.chip" : "span.chip.denied", grant.agent, el("small", grant.grant),
-          !grant.holds && " lacks it", grant.limits.map((limit) => el("em", limit))),
-      ]))),
-      why.approval && check(why.verdict === "needs approval" ? null : true, "Approval", why.approval),
-      why.requires.length && check(related, "Relation", el("code", why.requires.join(", ")),
-        el("span.dim", why.checks ? ` at revision ${why.revision}` : " was not checked on these arguments"),
-        why.checks > why.relations.length && el("span.dim", `; the last ${why.relations.length} of ${why.checks} checks`))),
+      why.checklist.map((item) => check(item.passed, item.kind.replaceAll("_", " "), text("span", item.detail))),
+      why.grants.length && note("grants", chain),
+      why.checks && note("graph", el("span.dim", `at revision ${why.revision}${shownChecks}`))),
     why.relations.map((proof) => el("figure", picture(proof), fold("Proof as text", () => el("pre", proof.text)))),
   ];
 }

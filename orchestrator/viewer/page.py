@@ -10,9 +10,11 @@ from typing import Any
 
 from counterfoil.agents.messages import Message
 from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.requests import usable
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.log.history import History
-from counterfoil.orchestrator.operations.explain import Saw, Why, explain
+from counterfoil.orchestrator.operations.explain import Why, explain
+from counterfoil.orchestrator.operations.model_view import ModelView
 from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.orchestrator.operations.timeline import answer, hops, line, subject, summary
 from counterfoil.orchestrator.operations.words import compact
@@ -45,7 +47,7 @@ def _data(recording: Recording) -> dict[str, Any]:
         agent, call = subject(walk.state, event)
         item = line(walk, event)._asdict() | {"type": event.type, "call": call.id if call else None}
         item["raw"] = event.model_dump_json(indent=1, exclude_defaults=True)
-        if isinstance(found, Saw):
+        if isinstance(found, ModelView):
             item["saw"] = _saw(found, pool)
         elif isinstance(found, Why):
             # Values go to the page as text, since JavaScript would round a long id.
@@ -60,17 +62,17 @@ def _data(recording: Recording) -> dict[str, Any]:
         hop._asdict() | {"messages": [*map(_message, state.agents[hop.grant].messages)]}
         for hop in hops(state)
     ]
-    history = [*map(_message, earlier.messages if isinstance(earlier, History) else ())]
+    history = [*map(_message, usable(earlier.messages) if isinstance(earlier, History) else ())]
     return {"run": _run(state), "agents": agents, "history": history, "events": events, "pool": [*pool]}
 
 
 def _run(state: State) -> dict[str, Any]:
     shown = "id", "user", "tenant", "session", "trial", "status", "prompt", "calls", "unknown"
     run = {key: value for key, value in summary(state).items() if key in shown}
-    return run | {"answer": answer(state), "tokens": state.input_tokens + state.output_tokens}
+    return run | {"answer": answer(state), "tokens": state.usage.total_tokens}
 
 
-def _saw(saw: Saw, pool: dict[Any, int]) -> dict[str, Any]:
+def _saw(saw: ModelView, pool: dict[Any, int]) -> dict[str, Any]:
     def pooled(value: Any) -> int:
         return pool.setdefault(value, len(pool))
 

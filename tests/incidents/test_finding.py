@@ -115,7 +115,8 @@ async def test_calls_tell_who_read_an_object_on_a_day(app):
         return [(made["user"], made["run"], made["allowed"]) for made in found]
 
     both = [("user:mia", "team", True), ("user:ann", "chat", True)]
-    assert readers("--object", "employee:42") == both
+    assert readers("--object", "employee:42", "--allowed") == both
+    assert readers("--object", "employee:42") == [("user:ann", "chat-abroad", False), *both]  # it was hidden
     assert readers("--object", "employee:42", "--since", "2030-01-02", "--until", "2030-01-03") == both[:1]
     assert readers("--object", "employee:77", "--user", "user:ann") == [("user:ann", "chat", False)]
     assert readers("--object", "employee:77", "--allowed") == []

@@ -49,10 +49,8 @@ async def test_the_hosts_answer_at_execution_can_only_take_away(serve, office):
 
 
 @pytest.mark.parametrize("fault", [fail, hang, babble])
-@pytest.mark.parametrize(("good_answers", "reason"), [(0, "permission"), (1, "host_unavailable")])
-async def test_a_permission_source_that_fails_or_hangs_says_no(
-    serve, office, caplog, fault, good_answers, reason
-):
+@pytest.mark.parametrize("good_answers", [0, 1])
+async def test_a_permission_source_that_fails_or_hangs_says_no(serve, office, caplog, fault, good_answers):
     answers = [{QUERY}] * good_answers
 
     async def source(user, wanted):
@@ -61,7 +59,7 @@ async def test_a_permission_source_that_fails_or_hangs_says_no(
     clerk = scripted("clerk", [call(office.get, order_id=7), "done"], tools=[office.get])
     async with serve(clerk, permission_source=source, limits=HASTY) as app:
         run = await app.run("hello", user=Principal("user:ann"))
-    assert (reasons(run), office.ran) == ([reason], [])
+    assert (reasons(run), office.ran) == (["host_unavailable"], [])
     assert "The permission source gave no answer" in caplog.text
 
 

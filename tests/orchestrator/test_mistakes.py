@@ -118,7 +118,7 @@ async def test_a_host_function_of_the_wrong_shape_is_refused_at_start_up(clerk, 
 
 async def test_a_sync_permission_source_says_no_and_is_told_to_be_async(serve, clerk, caplog):
     async with serve(clerk, permission_source=lambda user, wanted: wanted) as app:
-        assert reasons(await app.run("hello", user=Principal("user:ann"))) == ["permission"]
+        assert reasons(await app.run("hello", user=Principal("user:ann"))) == ["host_unavailable"]
     assert "async def source(user, wanted)" in caplog.text
 
 

@@ -109,7 +109,7 @@ async def test_a_driver_with_a_higher_fence_resumes_a_run_that_a_lower_has_just_
         """As a fleet's worker does, with no lock."""
         owner = second._owner
         journal = await Journal.load(owner.log, "race")
-        rival.append(owner.launch(await owner.services.signing(), journal, None, (1, 2)).task)
+        rival.append(owner.launch(await owner.services.write_access(), journal, None, (1, 2)).task)
         await asyncio.sleep(0.5)
 
     async with (
@@ -118,7 +118,9 @@ async def test_a_driver_with_a_higher_fence_resumes_a_run_that_a_lower_has_just_
     ):
         run = await first.run("Pay.", user=ANN, run_id="race")
         await rival[0]
-    assert (run.status, stage.paid, len(run.unknown)) == ("completed", [True], 1)
+    assert (run.status, stage.paid) == ("completed", [True])
+    # The model heard that the outcome is unknown. The first driver let the write finish, and recorded it.
+    assert (results(agent)[0]["code"], run.calls[0].result, run.unknown) == (504, "paid", [])
 
 
 @staged

@@ -1,0 +1,110 @@
+"""The whole authorization rule. Live runs, what-if and explanations all ask it, so they can't disagree."""
+
+from typing import NamedTuple
+
+from counterfoil.agents.specs import DELEGATE, ApprovalSpec
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core import checks, delegation, offers
+from counterfoil.orchestrator.core.checks import Case
+from counterfoil.orchestrator.core.denials import deny, objects_of
+from counterfoil.orchestrator.core.facts import Answers, Facts
+from counterfoil.orchestrator.core.related import unrelated
+from counterfoil.orchestrator.core.state import CallState, State
+from counterfoil.orchestrator.core.trace import Question, Refusal, Rule, Trace, apply
+
+
+class Verdict(NamedTuple):
+    decision: ev.Decision | None
+    """None if the call may go on to be prepared."""
+    trace: Trace
+
+
+def judge(state: State, call: CallState, facts: Facts, answers: Answers | None = None) -> Verdict:
+    """Judge a call as it opens, before any user code sees it, and again with `answers` before each start."""
+    case = Case(state, facts, call.agent, call.tool, call, answers or Answers())
+    on_opening: Rule[Case] = [("offer", offers.was_offered), ("size", checks.small_enough)]
+    rule = [
+        *on_opening,
+        ("arguments", checks.arguments_readable),
+        ("token", checks.token_valid),
+        ("host", checks.host_answered),
+        ("agents", checks.agents_allowed),
+    ]
+    if call.tool == DELEGATE:
+        rule += [
+            ("sub_agent", offers.sub_agent_allowed),
+            ("room", delegation.room_for_agent),
+            ("scope", delegation.narrows_parent),
+        ]
+    else:
+        rule += [
+            ("tool", checks.tool_exists),
+            ("permission", checks.permission_held),
+            ("scope", checks.tool_granted),
+            ("constraint", checks.within_constraints),
+            ("budget", checks.within_budgets),
+            ("trial", checks.fit_for_trial),
+            ("relation", checks.user_related),
+        ]
+    start, stop = (0, len(on_opening)) if answers is None else (len(on_opening), None)
+    trace = apply(rule, case, case.questions, start, stop)
+    if trace.refusal:
+        return Verdict(deny(state, call, trace.refusal, facts), trace)
+    if answers is None:
+        return Verdict(None, trace)
+    if case.child_grant:
+        return Verdict(ev.GrantIssued(grant=case.child_grant, call=call.id), trace)
+    if approval := checks.approval_needed(case):
+        expires_at = state.now + approval.expires_seconds
+        return Verdict(ev.ApprovalRequested(call=call.id, expires_at=expires_at), trace)
+    return Verdict(ev.CallAllowed(call=call.id, objects=objects_of(call, facts)), trace)
+
+
+def answers_in(state: State, event: ev.CallPrepared) -> Answers:
+    claims = state.tokens.get(event.token or "")
+    own = claims and (claims.task, claims.grant) == (state.id, state.calls[event.call].agent.grant.id)
+    return Answers(
+        problem=event.problem,
+        token_valid=bool(claims and own and claims.exp > state.now),
+        host_answered=not event.unanswered,
+        lookups=event.lookups,
+        agent_lookups=event.agent_lookups,
+    )
+
+
+def judge_entry(state: State, facts: Facts, lookups: ev.Lookups) -> Trace:
+    """Whether the user may start this run."""
+    entry = facts.catalogue.agents[state.request.agent]
+    questions: list[Question] = []
+    rule: Rule[State] = [
+        ("trial", checks.trial_permitted),
+        ("permission", lambda state: checks.agent_permission(state, entry)),
+        ("relation", lambda state: checks.agent_relations(state, entry, facts, lookups, questions)),
+    ]
+    return apply(rule, state, questions)
+
+
+def judge_approver(state: State, answer: ev.ApprovalAnswered, approval: ApprovalSpec, facts: Facts) -> Trace:
+    """Whether the one who gave this answer may give it."""
+    arguments = state.calls[answer.call].arguments or {}
+    questions: list[Question] = []
+
+    def same_tenant(by: Principal) -> Refusal | None:
+        return None if by.tenant == state.tenant else Refusal("tenant", f"{by.id} is of another tenant")
+
+    def someone_else(by: Principal) -> Refusal | None:
+        if state.user and by.id == state.user.id and not approval.allow_self:
+            return Refusal("self", f"{by.id} asked for this run, so someone else has to answer")
+        return None
+
+    def permitted(by: Principal) -> Refusal | None:
+        if by.has(approval.permission):
+            return None
+        return checks.lacking(by, approval.permission, host_answered=not answer.unanswered)
+
+    def related(by: Principal) -> Refusal | None:
+        return unrelated(state, facts, by, approval.requires, arguments, answer.lookups, questions)
+
+    rule = [("tenant", same_tenant), ("self", someone_else), ("permission", permitted), ("relation", related)]
+    return apply(rule, answer.by, questions)

@@ -1,0 +1,130 @@
+"""A driver's tasks: one for each job of the run, which ends by posting an input.
+
+They are plain asyncio tasks. A cancelled one is interrupted once, so user code can still await its own
+clean-up, which anyio's cancel scopes would interrupt again.
+"""
+
+import asyncio
+import random
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NamedTuple
+
+import anyio
+
+from counterfoil.agents.messages import Message
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.state import CallState, Job, State
+from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.runtime.calling import Calling
+from counterfoil.orchestrator.runtime.services import Services, WriteAccess
+from counterfoil.orchestrator.runtime.telemetry import Spans
+from counterfoil.orchestrator.runtime.thinking import Thinking
+from counterfoil.orchestrator.runtime.updates import Publisher
+from counterfoil.orchestrator.runtime.wallet import Wallet
+
+
+class Opening(NamedTuple):
+    """The input that gets a run moving, or says that it can't, and its session's history."""
+
+    draft: ev.Input
+    earlier: Sequence[Message] = ()
+
+
+Opener = Callable[[], Coroutine[Any, Any, Opening]]
+Report = Callable[[ev.Input | Exception, Job | None], None]
+
+
+class Jobs:
+    def __init__(
+        self,
+        services: Services,
+        access: WriteAccess,
+        journal: Journal,
+        wallet: Wallet,
+        publisher: Publisher,
+        spans: Spans | None,
+        report: Report,
+    ) -> None:
+        self._services, self._access, self._journal = services, access, journal
+        self._publisher, self._spans, self._report = publisher, spans, report
+        self._calling = Calling(services, access, wallet)
+        self._thinking: Thinking
+        self._tasks: dict[Job | None, asyncio.Task[None]] = {}
+        """The opening's is under None."""
+        self._cancelled: set[asyncio.Task[None]] = set()
+        self._awaiting_verdict: dict[Job, asyncio.Future[CallState]] = {}
+        self.executing: dict[Job, CallState] = {}
+        """The calls that are inside their tools."""
+
+    def open(self, opener: Opener) -> None:
+        self._spawn(None, self._open, opener)
+
+    def start(self, kind: str | None = None) -> bool:
+        """Start each job that has no task, or only those of one kind. Gives whether there was any."""
+        state = self._journal.state
+        new = [job for job in state.jobs if job not in self._tasks and kind in (None, job.kind)]
+        for job in new:
+            work = {"think": self._think, "wait": self._wait, "call": self._call}[job.kind]
+            self._spawn(job, work, job, state)
+        return bool(new)
+
+    def run_allowed_calls(self) -> None:
+        """Only once the decisions that allow them are saved."""
+        calls = self._journal.state.calls
+        for job in [job for job in self._awaiting_verdict if calls[job.subject].phase == "running"]:
+            self.executing[job] = calls[job.subject]
+            self._awaiting_verdict.pop(job).set_result(calls[job.subject])
+
+    def cancel(self, keep: Callable[[Job], bool]) -> None:
+        for job in [job for job in self._tasks if job is None or not keep(job)]:
+            task = self._tasks.pop(job)
+            if job:
+                self._awaiting_verdict.pop(job, None)
+                self.executing.pop(job, None)
+            if task.cancel():
+                self._cancelled.add(task)
+                task.add_done_callback(self._cancelled.discard)
+
+    async def cancel_all(self) -> None:
+        self.cancel(keep=lambda job: False)
+        if self._cancelled:  # a tool that ignores its cancellation must not hold the run for ever
+            await asyncio.wait(self._cancelled, timeout=self._access.catalogue.limits.host_seconds)
+            self._cancelled.clear()
+
+    def _spawn(self, job: Job | None, work: Callable[..., Coroutine[Any, Any, ev.Input]], *args: Any) -> None:
+        async def work_and_report() -> None:
+            outcome: ev.Input | Exception
+            try:
+                outcome = await work(*args)
+            except Exception as error:
+                outcome = error
+            if job:
+                self.executing.pop(job, None)
+            self._report(outcome, job)
+
+        self._tasks[job] = asyncio.create_task(work_and_report())
+
+    async def _open(self, opener: Opener) -> ev.Input:
+        draft, earlier = await opener()
+        self._thinking = Thinking(self._services, self._access, earlier)
+        return draft
+
+    async def _think(self, job: Job, state: State) -> ev.Input:
+        agent = state.agents[job.subject]
+        return await self._thinking.think(state, agent, self._publisher.emitter(agent), self._spans)
+
+    async def _wait(self, job: Job, state: State) -> ev.Input:
+        await anyio.sleep(job.seconds * random.uniform(1, 1.25))  # so that runs don't all come back at once
+        return ev.TimePassed(grant=job.subject)
+
+    async def _call(self, job: Job, state: State) -> ev.Input:
+        call = state.calls[job.subject]
+        if self._spans:
+            self._spans.enter(call.agent)
+        async with self._calling.slot(call):
+            prepared = await self._calling.prepare(state, call)
+            allowed = self._awaiting_verdict[job] = asyncio.get_running_loop().create_future()
+            self._report(prepared, job)
+            call = await allowed  # if it is not allowed, this task is cancelled here
+            running = self._calling.execute(self._journal.state, call)
+            return await (self._spans.execute_tool(call, running) if self._spans else running)
