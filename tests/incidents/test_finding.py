@@ -118,7 +118,9 @@ async def test_calls_tell_who_read_an_object_on_a_day(app):
     assert readers("--object", "employee:42", "--allowed") == both
     assert readers("--object", "employee:42") == [("user:ann", "chat-abroad", False), *both]  # it was hidden
     assert readers("--object", "employee:42", "--since", "2030-01-02", "--until", "2030-01-03") == both[:1]
-    assert readers("--object", "employee:77", "--user", "user:ann") == [("user:ann", "chat", False)]
+    assert readers("--object", "employee:77", "--user", "user:ann", "--tenant", "default") == [
+        ("user:ann", "chat", False)
+    ]
     assert readers("--object", "employee:77", "--allowed") == []
     assert readers("--agent", "supervisor") == []
     [made] = cli_json("calls", "--reason-code", "relation", "--session", "s")
