@@ -32,12 +32,18 @@ Relation = Annotated[str, Argument(metavar="RELATION")]
 Object = Annotated[str, Argument(metavar="OBJECT")]
 At = Annotated[str | None, Option(metavar="REVISION|TIME", help="Answer as the graph did then.")]
 Params = Annotated[str, Option(metavar="JSON", help="Values for the model's conditions.")]
+EncodeIds = Annotated[bool, Option("--encode-ids", help="Encode the ids in the files, as encode_id does.")]
+External = Annotated[
+    bool, Option("--allow-external-files", help="Let a store file name files outside its folder.")
+]
 
 
 @group.command()
 @command
 async def load(
     files: Annotated[list[Path], Argument(metavar="FILE...", help="A model, store files, or tuple files.")],
+    encode_ids: EncodeIds = False,
+    allow_external_files: External = False,
     tenant: Tenant = "default",
     db: Db = None,
     keys: KeyFile = None,
@@ -48,7 +54,11 @@ async def load(
     from counterfoil.relations.files import load_files
 
     with progress() as bar:
-        model, tuples = load_files(bar.track(files, description="Reading files"))
+        model, tuples = load_files(
+            bar.track(files, description="Reading files"),
+            encode_ids=encode_ids,
+            allow_external_files=allow_external_files,
+        )
         if model is None and not tuples:
             raise BadRequest(f"There is neither a model nor a tuple in {', '.join(map(str, files))}.")
 
@@ -187,6 +197,8 @@ async def withdraw(
 @command
 async def test(
     files: Annotated[list[Path], Argument(metavar="FILE.fga.yaml...", help="OpenFGA's store files.")],
+    encode_ids: EncodeIds = False,
+    allow_external_files: External = False,
     json: Json = False,
 ) -> bool:
     """Run the tests in store files, with no database. Exits 1 if an assertion fails."""
@@ -196,7 +208,7 @@ async def test(
     results: list[dict[str, Any]] = []
     for path in files:
         try:
-            outcomes = run_tests(path)
+            outcomes = run_tests(path, encode_ids=encode_ids, allow_external_files=allow_external_files)
         except (RelationError, OSError) as error:  # one that can't be read doesn't stop the others
             complain(error)
             results.append({"file": str(path), "passed": 0, "failures": [], "error": str(error)})

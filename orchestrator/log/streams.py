@@ -164,20 +164,20 @@ class Streams:
     async def read(
         self, stream: str, after: db.Head = db.EMPTY, *, trusted: bool
     ) -> tuple[list[Event], db.Head]:
-        """The chain and the seal are always checked.
-
-        `trusted` is for what will be acted on, and insists on keys from outside the log. Without it, the
-        log's own keys serve when no others are at hand.
-        """
+        """The chain and the seal are always checked."""
         page = await self.store.read(stream, after.seq)
         head = await check_chain(stream, page.records, after)
-        if keys := await (self.keys() if trusted else self.keys_at_hand()):
-            check_seal(keys, self.store.id, stream, page, head)
-        else:
-            await self._check_with_keys_from_log(stream, page, head)
+        await self.check_seal(stream, page, head, trusted=trusted)
         return await decode_all(page.records), head
 
-    async def _check_with_keys_from_log(self, stream: str, page: db.Page, head: db.Head) -> None:
+    async def check_seal(self, stream: str, page: db.Page, head: db.Head, *, trusted: bool) -> None:
+        """`trusted` is for what will be acted on, and insists on keys from outside the log.
+
+        Without it, the log's own keys serve when no others are at hand.
+        """
+        if keys := await (self.keys() if trusted else self.keys_at_hand()):
+            check_seal(keys, self.store.id, stream, page, head)
+            return
         try:
             check_seal(self._keys_from_log, self.store.id, stream, page, head)
         except BrokenLog:  # the keys have not been read yet, or one may have been added since

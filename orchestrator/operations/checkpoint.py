@@ -5,7 +5,6 @@ a bounded number of heads that have changed, and names the hash of the one befor
 one's sealed head, so it vouches for them all.
 """
 
-import json
 import os
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -20,6 +19,7 @@ from counterfoil.orchestrator.log.codec import decode, encode
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import CHECKPOINTS, ERASED, HeadsWitnessed, StreamErased
 from counterfoil.orchestrator.log.streams import BrokenLog
+from counterfoil.orchestrator.operations.kept_files import text_of
 
 PREFIX = "counterfoil1."
 HEADS_PER_EVENT = 2000
@@ -62,14 +62,13 @@ def read_checkpoints(given: str | os.PathLike[str]) -> list[Checkpoint]:
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))  # PowerShell's `>>` writes UTF-16
+        return text_of(path, path.read_bytes())
     except OSError as error:
         raise BadRequest(
             f"{str(path)[:200]!r} is neither a checkpoint nor a file ({error.strerror})."
         ) from None
-    except UnicodeError:
-        raise BadRequest(f"{path} is not UTF-8 text. Save it as that.") from None
+    except BadRequest as error:
+        raise BadRequest(f"{error}. Give what `counterfoil checkpoint` printed, saved as UTF-8.") from None
 
 
 def _parse(word: str, where: str) -> Checkpoint:

@@ -75,7 +75,7 @@ async def erase_matching(
     try:
         await log.store.scrub()  # even after erasing nothing, to finish what was interrupted
     except db.StoreError as error:
-        error.add_note("The runs are erased, but their bytes may remain. Erase again to clear them out.")
+        error.add_note("The runs are erased, but their bytes may remain. Once that is mended, erase again.")
         raise
     return done
 

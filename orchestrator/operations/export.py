@@ -30,6 +30,7 @@ from counterfoil.orchestrator.log.records import CATALOGUES, RUNS
 from counterfoil.orchestrator.log.streams import check_chain, check_seal, decode_all, notices
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.explain import explain
+from counterfoil.orchestrator.operations.kept_files import decoded, json_of
 from counterfoil.orchestrator.operations.recording import Recording, Walk, catalogues_of
 from counterfoil.orchestrator.operations.replay import replay
 from counterfoil.orchestrator.operations.timeline import hops, line
@@ -165,8 +166,13 @@ def read_export(source: str | os.PathLike[str], trusted: Keys | None = None) -> 
         own, signature = Keys.from_jwks(file.keys), b64decode(file.signature, validate=True)
         (trusted or own).verify(file.signed_text(), signature)
     except UnknownKey:
-        whose = "the keys that you gave" if trusted else "its own"
-        raise DamagedExport(f"{path} was signed by a key that is not among {whose}.") from None
+        if trusted:
+            raise DamagedExport(
+                f"{path} was signed by a key that is not among the keys that you gave."
+            ) from None
+        raise DamagedExport(
+            f"{path} was edited: it doesn't list the key that signed it. Restore it, or export the run again."
+        ) from None
     except (BadSignature, CredentialsError, ValueError):
         raise DamagedExport(
             f"{path} was edited: its signature doesn't match. Restore it, or export the run again."
@@ -199,10 +205,13 @@ def _parse(path: Path) -> _File:
         raise BadRequest(f"{path} is larger than the {MAX_BYTES >> 20} MiB that an export may hold.")
     data = path.read_bytes()
     try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        if FORMAT.encode() in data[:400]:
-            raise DamagedExport(f"{path} is cut short or damaged ({error}). Copy it again.") from None
+        fields = json_of(path, data)
+    except BadRequest as error:
+        start = decoded(data[:1600], errors="ignore")
+        if FORMAT in start:
+            raise DamagedExport(f"{error}. The file was cut short or edited, so copy it again.") from None
+        if not start.strip():
+            raise BadRequest(f"{path} is empty, so it is not an exported run. Copy it again.") from None
         fields = None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise BadRequest(

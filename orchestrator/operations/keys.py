@@ -1,6 +1,5 @@
 """Listing, rotating and replacing the keys that seal the log and sign tokens."""
 
-import json
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
@@ -14,6 +13,7 @@ from counterfoil.orchestrator.errors import BadRequest, LogError
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import KEYS
 from counterfoil.orchestrator.log.streams import notices, publications, published_keys
+from counterfoil.orchestrator.operations.kept_files import json_of
 
 
 class Key(NamedTuple):
@@ -23,10 +23,25 @@ class Key(NamedTuple):
 
 
 def read_key_set(path: Path) -> Keys:
+    fix = "Give what `counterfoil keys jwks` prints."
     try:
-        return Keys.from_jwks(json.loads(path.read_bytes()))
-    except (ValueError, RecursionError, KeysError) as error:
-        raise BadRequest(f"{path} is not what `counterfoil keys jwks` prints: {error}.") from None
+        key_set = json_of(path, path.read_bytes())
+        keys = Keys.from_jwks(key_set)
+    except BadRequest as error:
+        raise BadRequest(f"{error}. {fix}") from None
+    except KeysError as error:
+        raise BadRequest(f"{path}: {error}. {fix}") from None
+    for number, entry in enumerate(key_set["keys"], 1):
+        try:
+            Keys.from_jwks({"keys": [entry]})
+        except KeysError:  # without a word, a slip in one key would pass for a forged log
+            notices.warning(
+                'Key %d of %s is ignored: it needs "kty": "EC" and "crv": "P-256", and if it has '
+                '"alg" or "use", they must be "ES256" and "sig".',
+                number,
+                path,
+            )
+    return keys
 
 
 def key_ids(keys: Keys) -> list[str]:

@@ -5,7 +5,7 @@ from rich.console import Console
 
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator.cli import output
-from tests.operations.support import READS, cli, contents, findings, install, utility
+from tests.operations.support import READS, cli, contents, findings, install, process, utility
 from tests.world import MODEL, QUERY, Clock
 
 pytestmark = pytest.mark.anyio
@@ -169,3 +169,30 @@ async def test_a_failing_assertion_is_named_and_a_bad_file_stops_no_other(file):
         (0, 0),
         (1, 1),
     ]
+
+
+async def test_ids_are_encoded_when_asked(relations, file):
+    files = file("m.fga", MODEL), file("a.csv", f"{HEADER}user,ann,viewer,order,Annual Report\n")
+    assert "--encode-ids" in (await relations("load", *files)).err
+    assert (await relations("load", *files, "--encode-ids")).code == 0
+    assert (await relations("list", "user:ann", "viewer", "order")).out == "order:Annual%:20Report\n"
+
+
+async def test_a_store_file_reaches_outside_its_folder_only_when_allowed(relations, file, tmp_path):
+    file("m.fga", MODEL)
+    (tmp_path / "inner").mkdir()
+    check = "{user: 'user:ann', object: 'order:7', assertions: {viewer: false}}"
+    store = file("inner/s.fga.yaml", f"model_file: ../m.fga\ntests: [{{name: t, check: [{check}]}}]")
+    for run in (
+        lambda *more: relations("load", store, *more),
+        lambda *more: cli("relations", "test", store, *more),
+    ):
+        assert "--allow-external-files" in (await run()).err
+        assert (await run("--allow-external-files")).code == 0
+
+
+@pytest.mark.long
+async def test_what_loading_ignored_is_printed(file, db):
+    table = file("a.csv", f"{HEADER.strip()},note\nuser,ann,viewer,order,7,Hello\n")
+    result = await process("relations", "load", file("m.fga", MODEL), table, "--db", db)
+    assert result.code == 0 and "a.csv" in result.err and "columns are ignored" in result.err
