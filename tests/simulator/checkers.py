@@ -246,7 +246,7 @@ class Books:
     def on_no_token(self, fact):
         run, call = self.effects[fact.effect]
         over = call.settled or call.agent.authority.deadline <= fact.clock + sc.MAX_SKEW_SECONDS
-        over = over or fact.process is not run.driver or not has(run.permissions, call.plan.permission)
+        over = over or fact.process is not run.driver or not run.holds(call.plan.permission)
         require(over, "Allowed", f"{call.id} of {run.id} got no token: {fact.error}")
 
     def find_secrets(self, sim):

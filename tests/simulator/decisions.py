@@ -82,6 +82,7 @@ class Decisions:
             code,
             books.graphs[wish["user"][0] if user else "default"],
             [*earlier],
+            event["rules"],
         )
         books.runs[run.id] = run
         self._input(run, event)
@@ -191,13 +192,15 @@ class Decisions:
             due = Authority({tool: any_value(code.tools[tool]) for tool in usable}, code.max_depth)
             due = due.under(code.agents[name].scope, run.now).under(run.wish["scope"], run.now)
             roots = [other.agents["g1"] for other in run.earlier if other.agents]
-            kept, most = [*roots], code.agents[name].max_history
+            usable_roots = [root for root in roots if not root.withdrawn]
+            kept, most = [*usable_roots], code.agents[name].max_history
             while most is not None and sum(root.messages for root in kept) > most:
                 kept.pop(0)
             agent = Agent(grant["id"], name, None, due, [*(r.prompts[-1] for r in kept), run.wish["prompt"]])
             agent.turn = roots[-1].turn if roots else 0
             agent.calls = {id: call for root in kept for id, call in root.own_calls.items()}
-            self.seen["a session's history was cut"] += len(kept) < len(roots)
+            self.seen["a session's history was cut"] += len(kept) < len(usable_roots)
+            self.seen["a refused run was left out of its session"] += len(usable_roots) < len(roots)
         logged = Authority.logged(grant, PLANS)
         wider, narrower = logged.beyond(due), due.beyond(logged)
         require(not wider, "Narrower", f"{agent.id} of {run.id} was granted too much: {wider}")
@@ -274,6 +277,7 @@ class Decisions:
             require(call.settled or call.agent is not agent, "Results", f"{call.id} outlived its agent")
             call.settled = call.settled or call.child is agent
         agent.ended = reason or "answer"
+        agent.withdrawn = reason == "refusal" and run.rules > 1
         self.seen[f"a sub-agent ended: {agent.ended}"] += bool(agent.parent)
 
     # Calls.
@@ -284,7 +288,7 @@ class Decisions:
         for permission in event.get("withheld", ()):
             answers = self._host_on(run, call, permission)
             require(False in answers, "Allowed", f"the host never withheld {permission} for {call.id}")
-            run.permissions.discard(permission)
+            run.withheld.add(permission)
             self.seen["the host withheld a permission"] += 1
 
     def _host_on(self, run, call, permission):
@@ -296,12 +300,17 @@ class Decisions:
         ]
 
     def _unconfirmed(self, run, call, permission):
-        if not (self.books.has_source and permission):
+        """Why the host's word is lacking on a call's own permission, or on one that its agents need."""
+        if not self.books.has_source:
             return None
-        answers = self._host_on(run, call, permission)
+        own = {permission} - {None}
+        answers = {name: self._host_on(run, call, name) for name in own | run.chain_permissions(call.agent)}
         if run.input.get("unanswered"):
-            return "no answer" if None in answers else None
-        return None if True in answers else "no answer" if None in answers else "not confirmed"
+            return "no answer" if any(None in given for given in answers.values()) else None
+        for name in sorted(answers if run.rules > 1 else own):
+            if True not in answers[name]:
+                return "no answer" if None in answers[name] else "not confirmed"
+        return None
 
     def _lookups(self, run, call):
         found = {}
@@ -324,6 +333,8 @@ class Decisions:
             return "not shown"
         if call.arguments is None:
             return "broken arguments"
+        if why := run.chain_hindrance(agent):
+            return why
         if call.tool == "delegate":
             return self._objection_to_delegating(run, call)
         if code.tools.get(call.tool) != call.plan or call.tool not in code.agents[agent.name].tools:

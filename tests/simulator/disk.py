@@ -156,7 +156,7 @@ class SimulatedStore(Store):
         names = list(streams)
         return await self._ask(lambda: {name: self.disk.head(name) for name in names})
 
-    async def streams(self, prefix, *, labels=(), states=(), before=None, limit=100):
+    async def streams(self, prefix, *, labels=(), states=(), since=None, until=None, before=None, limit=100):
         labels, states = set(labels), set(states)
 
         def search():
@@ -164,6 +164,8 @@ class SimulatedStore(Store):
                 StreamInfo(name, s.head, s.seal, s.state, s.created_at, s.created_at, cursor)
                 for cursor, (name, s) in enumerate(self.disk.streams.items(), 1)
                 if name.startswith(prefix) and labels <= s.labels and (not states or s.state in states)
+                if since is None or s.created_at >= since
+                if until is None or s.created_at < until
                 if before is None or cursor < before
             ][::-1][:limit]
 

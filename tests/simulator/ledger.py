@@ -23,6 +23,8 @@ class Agent:
     amount_spent: float = 0
     revoked: bool = False
     ended: str | None = None
+    withdrawn: bool = False
+    """Its run is left out of its session's later requests."""
     calls: dict = field(default_factory=dict)
     """Those that its requests may mention."""
     offers: dict = field(default_factory=dict)
@@ -76,6 +78,9 @@ class Run:
     """The tenant's relations, by revision."""
     earlier: list
     """The runs before it in its session."""
+    rules: int
+    """The version that judges its inputs at this point."""
+    withheld: set = field(default_factory=set)
     driver: object = None
     drivers: set = field(default_factory=set)
     fence: tuple = (0, 0)
@@ -105,6 +110,11 @@ class Run:
     def graph(self):
         return self.graphs[self.input.get("revision", 0)]
 
+    def holds(self, permission):
+        if permission in self.withheld:
+            return self.rules == 1 and sc.EVERYTHING in self.permissions
+        return has(self.permissions, permission)
+
     def _has_feature(self):
         return self.wish["trial"] or self.graph.holds((self.user, "enabled", "feature:beta"), self.now)
 
@@ -112,19 +122,33 @@ class Run:
         plan = self.code.agents[name]
         if not self.user:
             return not plan.permission and not plan.feature
-        return has(self.permissions, plan.permission) and (not plan.feature or self._has_feature())
+        return self.holds(plan.permission) and (not plan.feature or self._has_feature())
 
     def may_begin(self):
-        return self.may_talk_to(self.wish["agent"]) and (
-            not self.wish["trial"] or has(self.permissions, sc.TRIAL)
-        )
+        return self.may_talk_to(self.wish["agent"]) and (not self.wish["trial"] or self.holds(sc.TRIAL))
+
+    def chain_permissions(self, agent):
+        """Those that it takes for this agent to be at work at all."""
+        needed = {self.code.agents[above.name].permission for above in agent.lineage}
+        return (needed | {sc.TRIAL} if self.wish["trial"] else needed) - {None}
+
+    def chain_hindrance(self, agent):
+        """Why the user may no longer use this agent, or one above it. None if they may."""
+        if self.rules == 1:
+            return None
+        if self.wish["trial"] and not self.holds(sc.TRIAL):
+            return "trial permission lost"
+        for above in agent.lineage:
+            if not self.may_talk_to(above.name):
+                return "agent lost" if above is agent else "ancestor lost"
+        return None
 
     def hindrance(self, authority, payers, tool, arguments=None, lookups=None):
         """Why a tool can't be used with these arguments or, without them, with any. None if it can."""
         plan = self.code.tools[tool]
         if not plan.public and not self.user:
             return "no user"
-        if not has(self.permissions, plan.permission):
+        if not self.holds(plan.permission):
             return "permission"
         if tool not in authority.tools:
             return "grant"
@@ -156,6 +180,8 @@ class Run:
     def offer(self, agent):
         """What hides each tool, if anything; the sub-agents that may be named; and those that must be."""
         plan, may, must = self.code.agents[agent.name], {}, set()
+        if why := self.chain_hindrance(agent):
+            return dict.fromkeys(plan.tools, why), may, must
         tools = {tool: self.hindrance(agent.authority, agent.lineage, tool) for tool in plan.tools}
         for name in plan.delegates if agent.authority.depth else ():
             if self.may_talk_to(name):
