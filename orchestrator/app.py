@@ -22,6 +22,7 @@ from counterfoil.orchestrator.log.log import Clock
 from counterfoil.orchestrator.operations import approvals, checkpoint, erase, offers, search
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.code import Code
+from counterfoil.orchestrator.operations.explain import Explanation, explain_call
 from counterfoil.orchestrator.operations.export import export, read_recording, run_or_path
 from counterfoil.orchestrator.operations.recording import Recording
 from counterfoil.orchestrator.operations.replay import Replay
@@ -251,9 +252,9 @@ class Orchestrator:
 
     async def _reply(self, run_id: str, call: str, by: Principal, reason: str, *, approved: bool) -> Run:
         outside_tools("answer an approval request")
-        log, services, by = self._owner.log, self._owner.services, commands.checked_user(by)
+        services, by = self._owner.services, commands.checked_user(by)
         return await self._told(
-            await commands.answer(log, services, run_id, call, by, approved=approved, reason=reason)
+            await approvals.answer(services, run_id, call, by, approved=approved, reason=reason)
         )
 
     async def revoke(
@@ -325,6 +326,10 @@ class Orchestrator:
             user, tenant, session, agent, tool, since, until, allowed=allowed, object=object, reason=reason
         )
         return await search.calls(self._owner.log, query, before, limit)
+
+    async def explain(self, run_id: str | os.PathLike[str], call_id: str) -> Explanation:
+        """Each check of a call's latest verdict, in a run or in the exported file at a `Path`."""
+        return await anyio.to_thread.run_sync(explain_call, await self._recording(run_id), call_id)
 
     async def view(self, run_id: str | os.PathLike[str]) -> str:
         """A run, or the exported file at a `Path`, as the HTML of one self-contained page."""

@@ -7,8 +7,18 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.orchestrator.cli import control, demo, keys, log, relations, replay, runs, tools, worker
-from counterfoil.orchestrator.cli.commands import show as show_commands
+from counterfoil.orchestrator.cli import (
+    control,
+    demo,
+    keys,
+    log,
+    relations,
+    replay,
+    runs,
+    show,
+    tools,
+    worker,
+)
 
 app = typer.Typer(
     help="Run, inspect and replay teams of AI agents.",
@@ -17,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # a traceback's locals could hold keys
     rich_markup_mode=None,
 )
-for noun in demo, runs, show_commands, replay, control, log, tools, keys, relations, worker:
+for noun in demo, runs, show, replay, control, log, tools, keys, relations, worker:
     app.add_typer(noun.commands)
 
 

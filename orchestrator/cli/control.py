@@ -1,5 +1,7 @@
 """`counterfoil approvals`, `approve`, `reject`, `revoke`, `cancel` and `resume`."""
 
+from __future__ import annotations
+
 import shlex
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -81,7 +83,7 @@ async def approvals(
         say(f"More: add --after {page[-1]['run']}/{page[-1]['call']}", "dim", stderr=True)
 
 
-def _request_json(waiting: "Waiting") -> dict[str, Any]:
+def _request_json(waiting: Waiting) -> dict[str, Any]:
     call, rule = waiting
     return {
         "run": call.run_id,
@@ -97,7 +99,7 @@ def _request_json(waiting: "Waiting") -> dict[str, Any]:
     }
 
 
-def _approver(app: "Orchestrator", user: str, permissions: list[str] | None, tenant: str) -> "Principal":
+def _approver(app: Orchestrator, user: str, permissions: list[str] | None, tenant: str) -> Principal:
     from counterfoil.credentials import Principal
     from counterfoil.orchestrator.app import setup_of
 
@@ -206,18 +208,18 @@ async def resume(
     return not any(moved.status == "failed" for moved in runs)
 
 
-def _user(by: str | None) -> "Principal | None":
+def _user(by: str | None) -> Principal | None:
     from counterfoil.credentials import Principal
 
     return None if by is None else Principal(by)
 
 
-def _say_status(run: "Run", app: str | None) -> None:
+def _say_status(run: Run, app: str | None) -> None:
     say(f"Run {run.id} is {run.status}.")
     if run.status == "queued":
         say(f"To carry it on: counterfoil resume {run.id} --app {shlex.quote(app or 'MODULE:NAME')}", "dim")
 
 
-def _say_unknown(run: "Run") -> None:
+def _say_unknown(run: Run) -> None:
     for call in run.unknown:
         say(f"  Outcome unknown, so check it: {call.id} {signature(call.tool, call.arguments)}", "yellow")

@@ -1,5 +1,7 @@
 """`counterfoil keys`."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,7 +65,7 @@ async def replace(
     """Make a new key file in place of a lost one. It trusts what the old keys signed."""
     from counterfoil.orchestrator.operations.keys import key_ids, read_key_set, replace_keys
 
-    def ask(path: Path, trusted: "Keys") -> None:
+    def ask(path: Path, trusted: Keys) -> None:
         say(f"The new file will trust: {', '.join(key_ids(trusted))}")
         if not jwks:
             say("That is on the log's own word. If someone has edited the log and added a key,", "yellow")

@@ -1,5 +1,7 @@
 """`counterfoil verify`, `checkpoint`, `erase` and `copy`."""
 
+from __future__ import annotations
+
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -71,7 +73,7 @@ async def verify(
     return report.ok
 
 
-def _print_log_report(report: "Report", *, json: bool) -> None:
+def _print_log_report(report: Report, *, json: bool) -> None:
     problems = len(report.findings) + report.more
     if json:
         verdict = {"ok": report.ok, "keys": report.keys, "checkpoint": report.checkpoint}
@@ -97,7 +99,7 @@ def _print_log_report(report: "Report", *, json: bool) -> None:
         say("Without --checkpoint, a deleted run or a rollback can go unseen.", "yellow")
 
 
-def _print_file_report(report: "Report", *, json: bool) -> None:
+def _print_file_report(report: Report, *, json: bool) -> None:
     origin, verdict = report.origin, {"ok": report.ok, "keys": report.keys}
     if origin and json:
         print_json({**verdict, **origin._asdict(), "events": report.events})
@@ -111,7 +113,7 @@ def _print_file_report(report: "Report", *, json: bool) -> None:
         say(f"Not verified: {report.findings[0].problem}", "bold red")
 
 
-def _warn_of_own_keys(report: "Report") -> None:
+def _warn_of_own_keys(report: Report) -> None:
     if report.keys != "outside":
         source = f"The keys came from the {report.keys} itself"
         say(f"{source}, which proves less: whoever can edit it could have", "yellow")
@@ -145,7 +147,7 @@ async def erase(
     async with without_agents(Place(db, keys, app), write=not dry_run) as opened:
         store = log_of(opened).store
 
-        def ask(planned: "Erasure") -> bool:
+        def ask(planned: Erasure) -> bool:
             _print_groups(planned, SHOWN_BEFORE_ERASING)
             idle = f", with no event since {when(planned.idle_since)}" if planned.idle_since else ""
             confirm(f"Erase {_total(planned)} from {store.location}{idle}? This can't be undone.", yes=yes)
@@ -169,13 +171,13 @@ def _age(text: str) -> timedelta | datetime:
     return length
 
 
-def _total(erasure: "Erasure") -> str:
+def _total(erasure: Erasure) -> str:
     runs = count(len(erasure.runs), "run")
     sessions = sum(group.session is not None for group in erasure.groups)
     return f"{runs} and {count(sessions, 'session')}" if sessions else runs
 
 
-def _print_groups(erasure: "Erasure", most: int | None) -> None:
+def _print_groups(erasure: Erasure, most: int | None) -> None:
     if groups := erasure.groups[:most]:
         rows = ((g.runs[-1], len(g.runs), g.user or "", g.tenant, g.session or "") for g in groups)
         print_rows(["LAST RUN", "RUNS", "USER", "TENANT", "SESSION"], rows)

@@ -1,5 +1,7 @@
 """`counterfoil relations`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -62,7 +64,7 @@ async def load(
         if model is None and not tuples:
             raise BadRequest(f"There is neither a model nor a tuple in {', '.join(map(str, files))}.")
 
-        def plan(graph: Graph, now: datetime | None) -> "Change":
+        def plan(graph: Graph, now: datetime | None) -> Change:
             return graph.plan(model=model, write=bar.track(tuples, description="Checking tuples"), now=now)
 
         # With a model of their own the files are judged first, so that a refusal makes no database.
@@ -162,7 +164,7 @@ async def lend(
 ) -> None:
     """Lend a relation that the lender has. It counts only while the lender still has it."""
 
-    def plan(graph: "Graph", now: datetime) -> "Change":
+    def plan(graph: Graph, now: datetime) -> Change:
         until = instant(expires, now, +1)
         return graph.plan_lend(lender, borrower, relation, object, expires=until, depth=depth, now=now)
 
@@ -184,7 +186,7 @@ async def withdraw(
 ) -> None:
     """End a loan, and those that were passed on from it."""
 
-    def plan(graph: "Graph", now: datetime) -> "Change":
+    def plan(graph: Graph, now: datetime) -> Change:
         return graph.plan_withdraw(lender, borrower, relation, object, now=now)
 
     change, revision = await _change(Place(db, keys, app), tenant, plan)
@@ -238,8 +240,8 @@ async def test(
 
 
 async def _change(
-    place: Place, tenant: str, plan: Callable[["Graph", datetime], "Change"], *, brings_model: bool = False
-) -> tuple["Change", int]:
+    place: Place, tenant: str, plan: Callable[[Graph, datetime], Change], *, brings_model: bool = False
+) -> tuple[Change, int]:
     """Only a model, the files' or the application's, can be the first thing in a database."""
     from counterfoil.orchestrator.app import setup_of
     from counterfoil.orchestrator.operations.relations import change_graph, checked_tenant
@@ -253,7 +255,7 @@ async def _change(
         return await change_graph(log, tenant, plan, configured=configured, brings_model=brings_model)
 
 
-async def _graph(place: Place, tenant: str, at: str | None) -> tuple["Snapshot", datetime]:
+async def _graph(place: Place, tenant: str, at: str | None) -> tuple[Snapshot, datetime]:
     from counterfoil.orchestrator.operations.relations import graph_at
 
     moment: int | datetime | None = None

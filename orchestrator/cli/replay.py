@@ -1,5 +1,7 @@
 """`counterfoil replay` and `export`."""
 
+from __future__ import annotations
+
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -136,7 +138,7 @@ def _tuples(texts: list[str] | None) -> list[tuple[str, str, str]]:
 
 
 async def _replay_one(
-    app: "Orchestrator", run: str, changes: dict[str, Any] | None, *, against_code: bool, json: bool
+    app: Orchestrator, run: str, changes: dict[str, Any] | None, *, against_code: bool, json: bool
 ) -> bool:
     """With `changes`, it is a what-if. Gives whether everything stayed the same."""
     from counterfoil.orchestrator.log.streams import BrokenLog
@@ -165,7 +167,7 @@ async def _replay_one(
 
 
 async def _replay_many(
-    app: "Orchestrator", query: "Query", changes: dict[str, Any] | None, *, json: bool
+    app: Orchestrator, query: Query, changes: dict[str, Any] | None, *, json: bool
 ) -> bool:
     from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
@@ -183,7 +185,7 @@ async def _replay_many(
     return _report_flips(result, sweep, json=json)
 
 
-async def _tracked(log: "Log", query: "Query", bar: "Progress") -> AsyncIterator[str]:
+async def _tracked(log: Log, query: Query, bar: Progress) -> AsyncIterator[str]:
     from counterfoil.orchestrator.operations.search import run_ids
 
     task, total = bar.add_task("", total=None), 0
@@ -196,7 +198,7 @@ async def _tracked(log: "Log", query: "Query", bar: "Progress") -> AsyncIterator
         bar.advance(task)
 
 
-async def _replay_all(sweep: "Sweep", bar: "Progress", *, json: bool) -> bool:
+async def _replay_all(sweep: Sweep, bar: Progress, *, json: bool) -> bool:
     from counterfoil.orchestrator.operations.replaying import replay_run
 
     runs = decisions = differ = 0
@@ -227,7 +229,7 @@ async def _replay_all(sweep: "Sweep", bar: "Progress", *, json: bool) -> bool:
     return same
 
 
-def _as_json(result: "Replay") -> dict[str, Any]:
+def _as_json(result: Replay) -> dict[str, Any]:
     divergences = [{**asdict(divergence), "diff": divergence.diff} for divergence in result.divergences]
     return {
         "run_id": result.run_id,
@@ -237,7 +239,7 @@ def _as_json(result: "Replay") -> dict[str, Any]:
     }
 
 
-def _divergence(result: "Replay", *, diff: bool = True) -> Iterator["Text"]:
+def _divergence(result: Replay, *, diff: bool = True) -> Iterator[Text]:
     first, *later = result.divergences
     yield safe(f"Run {result.run_id} diverges at event {first.seq}. ", "bold red", width=200) + safe(
         first.message, width=2000
@@ -250,12 +252,12 @@ def _divergence(result: "Replay", *, diff: bool = True) -> Iterator["Text"]:
             yield safe(f"  And {len(later) - 5} more, which --json lists.", "dim")
 
 
-def _diff(divergence: "Divergence") -> Iterator["Text"]:
+def _diff(divergence: Divergence) -> Iterator[Text]:
     for line in filter(None, divergence.diff.split("\n")):
         yield safe(f"  {line}", {"-": "red", "+": "green"}.get(line[:1], "dim"))
 
 
-def _report_flips(result: "WhatIf", sweep: "Sweep | None", *, json: bool) -> bool:
+def _report_flips(result: WhatIf, sweep: Sweep | None, *, json: bool) -> bool:
     if json:
         print_json({**asdict(result), **(_passed_over(sweep) if sweep else {})})
     else:
@@ -272,7 +274,7 @@ def _report_flips(result: "WhatIf", sweep: "Sweep | None", *, json: bool) -> boo
     return not (result.flips or result.unknown or (sweep and sweep.damaged))
 
 
-def _flip(flip: "Flip") -> Iterator["Text"]:
+def _flip(flip: Flip) -> Iterator[Text]:
     call = signature(flip.tool, flip.arguments) if flip.tool is not None else "the run itself"
     before, after = (safe(verdict, VERDICT_STYLES[verdict]) for verdict in (flip.before, flip.after))
     yield joined(before, safe(" → "), after, safe("  "), safe(call, width=200))
@@ -282,12 +284,12 @@ def _flip(flip: "Flip") -> Iterator["Text"]:
         yield safe(f"  {'was ' if flip.after == 'allowed' else ''}{flip.reason}: {flip.detail}", width=400)
 
 
-def _passed_over(sweep: "Sweep") -> dict[str, Any]:
+def _passed_over(sweep: Sweep) -> dict[str, Any]:
     damaged = {run_id: str(error) for run_id, error in sweep.damaged.items()}
     return {"erased": sweep.erased, "foreign": sweep.foreign, "damaged": damaged}
 
 
-def _footnotes(sweep: "Sweep") -> Iterator["Text"]:
+def _footnotes(sweep: Sweep) -> Iterator[Text]:
     if sweep.erased:
         yield safe(f"Passed over {count(sweep.erased, 'erased run')}.")
     if sweep.foreign:
@@ -295,6 +297,6 @@ def _footnotes(sweep: "Sweep") -> Iterator["Text"]:
     yield from _damage(sweep.damaged)
 
 
-def _damage(damaged: Mapping[str, Exception]) -> Iterator["Text"]:
+def _damage(damaged: Mapping[str, Exception]) -> Iterator[Text]:
     for name, error in damaged.items():
         yield safe(f"Can't replay {name}. ", "bold red", width=400) + safe(error, width=2000)

@@ -1,5 +1,7 @@
 """`counterfoil runs` and `calls`."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -65,7 +67,7 @@ async def runs(
         _print_page("runs", headings, [*map(_run_row, page)], page[-1]["id"] if found[limit:] else None)
 
 
-def _run_json(run: "Run") -> dict[str, Any]:
+def _run_json(run: Run) -> dict[str, Any]:
     return {
         "id": run.id,
         "requested_at": run.requested_at,
@@ -137,7 +139,7 @@ async def calls(
         _print_page("calls", headings, [*map(_call_row, page)], page[-1]["cursor"] if found[limit:] else None)
 
 
-def _call_json(call: "FoundCall") -> dict[str, Any]:
+def _call_json(call: FoundCall) -> dict[str, Any]:
     return {
         "at": call.at,
         "run": call.run_id,
@@ -165,7 +167,7 @@ def _call_row(call: dict[str, Any]) -> list[object]:
     return [when(call["at"]), call["run"], call["seq"], user, call["agent"], verdict, made]
 
 
-def _print_counts(counts: "Counter[tuple[Any, ...]]", fields: list[str], *, json: bool) -> None:
+def _print_counts(counts: Counter[tuple[Any, ...]], fields: list[str], *, json: bool) -> None:
     if json:
         print_json([{**dict(zip(fields, key, strict=True)), "count": n} for key, n in counts.most_common()])
     else:

@@ -1,21 +1,21 @@
-"""A run, or one of its events, in the terminal or as a page."""
+"""`counterfoil show` and `view`: a run, or one of its events, in the terminal or as a page."""
 
-import json as jsonlib
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import asdict
+from json import dumps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import anyio
-from rich.text import Text
-from rich.tree import Tree
+import typer
+from typer import Argument, Option
 
-from counterfoil.agents.messages import Message
-from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.cli.options import Place
+from counterfoil.orchestrator.cli.options import Db, Json, KeyFile, Output, Place, command
 from counterfoil.orchestrator.cli.output import (
     STATUS_STYLES,
     console,
+    joined,
     print_json,
     print_lines,
     safe,
@@ -23,19 +23,27 @@ from counterfoil.orchestrator.cli.output import (
     when,
     who,
 )
-from counterfoil.orchestrator.cli.sources import find_run, open_log
-from counterfoil.orchestrator.core.state import State
+from counterfoil.orchestrator.cli.sources import application, log_of, run_or_file
 from counterfoil.orchestrator.errors import BadRequest
-from counterfoil.orchestrator.log.records import RUNS
-from counterfoil.orchestrator.operations.explain import Why, explain
-from counterfoil.orchestrator.operations.export import is_file, read_export, save
-from counterfoil.orchestrator.operations.model_view import ModelView
-from counterfoil.orchestrator.operations.recording import Recording, Walk
-from counterfoil.orchestrator.operations.timeline import Line, answer, hops, line, summary, timeline
 from counterfoil.orchestrator.operations.words import compact, count, signature
-from counterfoil.orchestrator.viewer.page import MARK, page
 
-POLL_SECONDS = 0.2
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from counterfoil.agents.messages import Message
+    from counterfoil.orchestrator.core.state import State
+    from counterfoil.orchestrator.log.log import Log
+    from counterfoil.orchestrator.operations.explain import Why
+    from counterfoil.orchestrator.operations.model_view import ModelView
+    from counterfoil.orchestrator.operations.recording import Walk
+    from counterfoil.orchestrator.operations.timeline import Line
+
+commands = typer.Typer()
+
+Source = Annotated[str, Argument(metavar="RUN", help="A run's id, the start of it, or an exported file.")]
+At = Annotated[int | None, Option(metavar="N", help="One event: a model's request, or a decision's reason.")]
+Follow = Annotated[bool, Option("--follow", help="Go on printing until the run ends.")]
+
 _MARKS = {True: ("✓", ""), False: ("✕", "red"), None: ("–", "dim")}
 _STYLES = {
     "quiet": "dim",
@@ -48,36 +56,70 @@ _STYLES = {
 }
 
 
-async def _recording(place: Place, source: str) -> Recording:
-    if is_file(source):
-        return read_export(source).recording
-    async with open_log(place) as log:
-        return await Recording.load(log, await find_run(log, source), messages=True)
+@commands.command()
+@command
+async def show(
+    run: Source,
+    at: At = None,
+    follow: Follow = False,
+    db: Db = None,
+    keys: KeyFile = None,
+    json: Json = False,
+) -> None:
+    """Show a run's outcome, agents and timeline."""
+    from counterfoil.orchestrator.operations.export import read_recording
+    from counterfoil.orchestrator.operations.recording import Recording, Walk
+
+    if follow and at is not None:
+        raise typer.BadParameter("--at shows one event, so leave out --follow.")
+    app = application(Place(db, keys))
+    async with run_or_file(app, run) as source:
+        if isinstance(source, Path):
+            recording = read_recording(source)
+        elif at is None:
+            await _show_stored(log_of(app), source, follow=follow, json=json)
+            return
+        else:
+            recording = await Recording.load(log_of(app), source, messages=True)
+    if at is None:
+        _show(Walk(recording), follow=follow, json=json)
+    else:
+        _show_event(Walk(recording), at, json=json)
 
 
-async def view(place: Place, source: str, output: Path) -> None:
-    recording = await _recording(place, source)
-    save(output, page(recording).encode(), MARK)
-    say(f"Wrote run {recording.run_id} to {output}. Open it in a browser.")
+@commands.command()
+@command
+async def view(run: Source, output: Output, db: Db = None, keys: KeyFile = None) -> None:
+    """Write a run as one self-contained web page."""
+    from counterfoil.orchestrator.operations.export import save
+    from counterfoil.orchestrator.viewer.page import MARK
+
+    app = application(Place(db, keys))
+    async with run_or_file(app, run) as source:
+        save(output, (await app.view(source)).encode(), MARK)
+    shown = f"the run in {source}" if isinstance(source, Path) else f"run {source}"
+    say(f"Wrote {shown} to {output}. Open it in a browser.")
 
 
-async def show_run(place: Place, source: str, *, follow: bool, json: bool) -> None:
-    if is_file(source):
-        _show(Walk(read_export(source).recording), follow=follow, json=json)
-        return
-    async with open_log(place) as log:
-        run_id = await find_run(log, source)
-        events, head = await log.streams.read(RUNS + run_id, trusted=False)
-        walk = Walk(Recording(run_id, events))  # a timeline needs neither the graph nor the session
-        _show(walk, follow=follow, json=json)
-        while follow and not walk.state.ending:
-            await anyio.sleep(POLL_SECONDS)
-            more, head = await log.streams.read(RUNS + run_id, head, trusted=False)
-            events += more
-            _show_lines(walk, [*timeline(walk)], json=json)
+async def _show_stored(log: Log, run_id: str, *, follow: bool, json: bool) -> None:
+    from counterfoil.orchestrator.log.records import RUNS
+    from counterfoil.orchestrator.operations.recording import Recording, Walk
+    from counterfoil.orchestrator.operations.timeline import timeline
+
+    stream = RUNS + run_id
+    events, head = await log.streams.read(stream, trusted=False)
+    walk = Walk(Recording(run_id, events))  # a timeline needs neither the graph nor the session
+    _show(walk, follow=follow, json=json)
+    while follow and not walk.state.ending:
+        await log.store.wait_for_change(stream, head)
+        more, head = await log.streams.read(stream, head, trusted=False)
+        events += more
+        _show_lines(walk, [*timeline(walk)], json=json)
 
 
 def _show(walk: Walk, *, follow: bool, json: bool) -> None:
+    from counterfoil.orchestrator.operations.timeline import hops, summary, timeline
+
     lines, state = [*timeline(walk)], walk.state
     if json and not follow:
         agents, events = [hop._asdict() for hop in hops(state)], [_event(walk, item) for item in lines]
@@ -96,15 +138,15 @@ def _show(walk: Walk, *, follow: bool, json: bool) -> None:
 def _show_lines(walk: Walk, lines: list[Line], *, json: bool) -> None:
     if json:
         for item in lines:
-            print(jsonlib.dumps(_event(walk, item)), flush=True)
+            print(dumps(_event(walk, item)), flush=True)
         return
     names = {grant: f"{agent.name} {grant}" for grant, agent in walk.state.agents.items()}
     width = max(map(len, names.values()), default=0)
     print_lines(
-        Text.assemble(
-            (f"{item.seq:>5} {item.at - walk.state.request.at:>+9.3f}s  ", "dim"),
+        joined(
+            safe(f"{item.seq:>5} {item.at - walk.state.request.at:>+9.3f}s  ", "dim"),
             safe(names.get(item.grant or "", "").ljust(width), width=80),
-            (f"  {item.title:<14} ", _STYLES.get(item.tone, "")),
+            safe(f"  {item.title:<14} ", _STYLES.get(item.tone, "")),
             safe(item.text, "red" if item.tone == "denied" else "", width=240),
         )
         for item in lines
@@ -118,20 +160,22 @@ def _event(walk: Walk, item: Line) -> dict[str, Any]:
 
 
 def _section(title: str) -> list[Text]:
-    return [Text(), Text(title, "bold")]
+    return [safe(""), safe(title, "bold")]
 
 
 def _field(name: str, value: object, style: str = "", width: int = 2000) -> Text:
-    return Text.assemble((f"{name:<12}", "dim"), safe(value, style, width=width))
+    return joined(safe(f"{name:<12}", "dim"), safe(value, style, width=width))
 
 
 def _quoted(text: str) -> Iterator[Text]:
     """Behind a bar, so that no line of it can pass for one of ours."""
     for part in text.split("\n"):
-        yield Text.assemble(("  │ ", "dim"), safe(part))
+        yield joined(safe("  │ ", "dim"), safe(part))
 
 
 def _heading(state: State) -> Iterator[Text]:
+    from counterfoil.orchestrator.operations.timeline import answer, summary
+
     run = summary(state)
     yield _field("Run", state.id, "bold")
     yield _field("User", who(run["user"], run["tenant"]))
@@ -153,6 +197,11 @@ def _heading(state: State) -> Iterator[Text]:
 
 
 def _print_agents(state: State) -> None:
+    from rich.text import Text
+    from rich.tree import Tree
+
+    from counterfoil.orchestrator.operations.timeline import hops
+
     print_lines(_section("Agents") if state.agents else ())
     trees: dict[str | None, Tree] = {None: Tree("", hide_root=True)}
     for hop in hops(state):
@@ -165,8 +214,11 @@ def _print_agents(state: State) -> None:
     out.print(trees[None])
 
 
-async def show_event(place: Place, source: str, seq: int, *, json: bool) -> None:
-    walk = Walk(await _recording(place, source))
+def _show_event(walk: Walk, seq: int, *, json: bool) -> None:
+    from counterfoil.orchestrator.operations.explain import Why, explain
+    from counterfoil.orchestrator.operations.model_view import ModelView
+    from counterfoil.orchestrator.operations.timeline import line
+
     event = next((event for event in walk if walk.seq == seq), None)
     if event is None:
         raise BadRequest(f"Run {walk.state.id} has events 1 to {walk.seq}. Give --at one of those.")
@@ -182,22 +234,23 @@ async def show_event(place: Place, source: str, seq: int, *, json: bool) -> None
         return
     agent = f", {walk.state.agents[item.grant].name} {item.grant}" if item.grant else ""
     print_lines([_field("Event", f"{seq} of run {walk.state.id}: {event.type}{agent}", "bold")])
-    print_lines(_saw(found) if isinstance(found, ModelView) else _why(found) if found else _fields(event))
+    if isinstance(found, ModelView):
+        print_lines(_model_view(found))
+    elif found:
+        print_lines(_why(found))
+    else:
+        print_lines(_quoted(event.model_dump_json(indent=2, exclude_defaults=True)))
 
 
-def _fields(event: ev.Event) -> Iterator[Text]:
-    yield from _quoted(event.model_dump_json(indent=2, exclude_defaults=True))
-
-
-def _saw(saw: ModelView) -> Iterator[Text]:
-    request = saw.request
+def _model_view(seen: ModelView) -> Iterator[Text]:
+    request = seen.request
     yield from _section("Instructions")
     yield from _quoted(request.instructions)
     yield from _section("Messages")
-    if saw.missing:
-        yield safe(f"The session's earlier messages are missing here. {saw.missing}", "yellow")
+    if seen.missing:
+        yield safe(f"The session's earlier messages are missing here. {seen.missing}", "yellow")
     for index, message in enumerate(request.messages):
-        yield from _message(message, " (an earlier run)" if index < saw.earlier else "")
+        yield from _message(message, " (an earlier run)" if index < seen.earlier else "")
     yield from _section(f"Tools shown: {len(request.tools)}")
     for tool in request.tools:
         yield safe(tool.name, "green", width=80)
@@ -205,8 +258,8 @@ def _saw(saw: ModelView) -> Iterator[Text]:
     if request.output_schema:
         yield from _section("Answer's schema")
         yield from _quoted(compact(request.output_schema))
-    yield from _section(f"Hidden: {len(saw.hidden)}")
-    for kind, name, reason, detail in saw.hidden:
+    yield from _section(f"Hidden: {len(seen.hidden)}")
+    for kind, name, reason, detail in seen.hidden:
         yield safe(f"{kind} {name}", "red", width=80) + safe(f"  {reason}: {detail}", width=2000)
 
 

@@ -1,5 +1,7 @@
 """From the flags to what a command works on: an orchestrator, a log, a run."""
 
+from __future__ import annotations
+
 import pkgutil
 import sys
 import traceback
@@ -22,7 +24,7 @@ _LOADERS = "<", str(Path(pkgutil.__file__).parent / "importlib"), pkgutil.__file
 
 def application(
     place: Place, *, write: bool = False, create: bool = False, itself: bool = False
-) -> "Orchestrator":
+) -> Orchestrator:
     """The one in --app, or else one with no agent. It is not yet open.
 
     Unlike at the application's own start, a mistyped --db makes no database, and memory is no log.
@@ -43,7 +45,7 @@ def application(
     return app
 
 
-def without_agents(place: Place, *, write: bool = False) -> "Orchestrator":
+def without_agents(place: Place, *, write: bool = False) -> Orchestrator:
     """With the application's store, keys and clock. It works even if the application's tools can't start."""
     from counterfoil.orchestrator.app import Orchestrator, setup_of
 
@@ -51,7 +53,7 @@ def without_agents(place: Place, *, write: bool = False) -> "Orchestrator":
     return Orchestrator(store=setup.store, keys=setup.keys, clock=setup.clock)
 
 
-def import_app(name: str) -> "Orchestrator":
+def import_app(name: str) -> Orchestrator:
     from counterfoil.agents import DefinitionError
     from counterfoil.orchestrator import Orchestrator
 
@@ -73,25 +75,25 @@ def import_app(name: str) -> "Orchestrator":
 
 
 @asynccontextmanager
-async def open_log(place: Place, *, write: bool = False) -> AsyncIterator["Log"]:
+async def open_log(place: Place, *, write: bool = False) -> AsyncIterator[Log]:
     async with without_agents(place, write=write) as app:
         yield log_of(app)
 
 
-def log_of(app: "Orchestrator") -> "Log":
+def log_of(app: Orchestrator) -> Log:
     from counterfoil.orchestrator.app import dispatcher_of
 
     return dispatcher_of(app).log
 
 
-async def find_run(log: "Log", prefix: str) -> str:
+async def find_run(log: Log, prefix: str) -> str:
     from counterfoil.orchestrator.operations.search import run_by_prefix
 
     return await run_by_prefix(log, prefix)
 
 
 @asynccontextmanager
-async def run_or_file(app: "Orchestrator", source: str) -> AsyncIterator[str | Path]:
+async def run_or_file(app: Orchestrator, source: str) -> AsyncIterator[str | Path]:
     """A run's whole id, with the orchestrator open, or an exported file's path, which needs no database."""
     from counterfoil.orchestrator.operations.export import RunId, is_file
     from counterfoil.store.errors import Missing

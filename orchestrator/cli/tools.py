@@ -1,5 +1,7 @@
 """`counterfoil tools`: an application's tools and agents on one page, or what one user is offered."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -54,7 +56,7 @@ async def tools(
         (print_json if json else _print_offers)(found)
 
 
-def _catalogue_json(catalogue: "Catalogue") -> dict[str, Any]:
+def _catalogue_json(catalogue: Catalogue) -> dict[str, Any]:
     """`through` is an upper bound: it heeds the depth limit, and not the scopes on the way."""
     tools = []
     for name, tool in sorted(catalogue.tools.items()):
@@ -111,7 +113,7 @@ def _print_catalogue(found: Mapping[str, Any]) -> None:
         )
 
 
-async def _offers_json(app: "Orchestrator", user: "Principal") -> dict[str, Any]:
+async def _offers_json(app: Orchestrator, user: Principal) -> dict[str, Any]:
     from counterfoil.orchestrator.app import replace_setup, setup_of
     from counterfoil.store import Store
     from counterfoil.store.errors import Missing
@@ -186,7 +188,7 @@ def _constraints(rules: Mapping[str, object]) -> list[str]:
     return [f"{name} is {rule}" for name, rule in rules.items()]
 
 
-def _relations(needs: Iterable["RelatedSpec"]) -> list[str]:
+def _relations(needs: Iterable[RelatedSpec]) -> list[str]:
     return [f"{need.relation} of {need.object}{' (with a lookup)' if need.lookup else ''}" for need in needs]
 
 
@@ -216,7 +218,7 @@ def _direct_entry(agent: Mapping[str, Any]) -> list[str]:
     return [f'app.run(agent="{agent["name"]}") enters it directly, past the scope of {supervisors}']
 
 
-def _scope(scope: "Scope") -> list[str]:
+def _scope(scope: Scope) -> list[str]:
     budgets = {"s of life": scope.ttl, "further hops": scope.depth}
     budgets |= {"calls": scope.max_calls, "model tokens": scope.max_tokens}
     return [

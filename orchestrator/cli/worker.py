@@ -1,5 +1,7 @@
 """`counterfoil worker`: what it checks at start-up, and how it stops."""
 
+from __future__ import annotations
+
 import logging
 import signal
 from dataclasses import replace
@@ -62,7 +64,7 @@ async def worker(
         await _work(fleet, max_runs, drain_seconds)
 
 
-async def _check_code(fleet: "Fleet", app: str, *, shared_store: bool) -> None:
+async def _check_code(fleet: Fleet, app: str, *, shared_store: bool) -> None:
     from counterfoil.orchestrator.runtime.temporal import fit
 
     differences = await fit.differences(fleet.services)  # this also refuses keys that didn't write the log
@@ -81,7 +83,7 @@ async def _check_code(fleet: "Fleet", app: str, *, shared_store: bool) -> None:
         )
 
 
-async def _work(fleet: "Fleet", max_runs: int, drain_seconds: int) -> None:
+async def _work(fleet: Fleet, max_runs: int, drain_seconds: int) -> None:
     import asyncio
 
     from counterfoil.orchestrator.runtime.temporal.worker import Worker

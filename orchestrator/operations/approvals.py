@@ -1,24 +1,24 @@
-"""The calls that wait for an approval, and who may answer them."""
+"""Listing the calls that wait for an approval, and answering them."""
 
 from collections.abc import AsyncIterator
-from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
 from counterfoil.agents.specs import ApprovalSpec
 from counterfoil.credentials import Principal
+from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.judge import judge_approver
 from counterfoil.orchestrator.core.rules import TODAY
-from counterfoil.orchestrator.core.state import CallState
-from counterfoil.orchestrator.errors import BadRequest
+from counterfoil.orchestrator.core.state import CallState, State
+from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden, Gone, NotFound
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.operations.search import checked_limit, passing_over_damage, run_stream
 from counterfoil.orchestrator.run import Call, describe_call
-from counterfoil.orchestrator.runtime.commands import answer_of
+from counterfoil.orchestrator.runtime import asking, commands
 from counterfoil.orchestrator.runtime.recovery import UNFINISHED
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.store import StreamInfo
@@ -31,37 +31,92 @@ class Waiting(NamedTuple):
     rule: ApprovalSpec
 
 
+async def answer(
+    services: Services, run_id: str, call_id: str, by: Principal, *, approved: bool, reason: str
+) -> Journal:
+    journal = await Journal.load(services.log, run_id)
+    if by.tenant != journal.state.tenant:
+        raise Forbidden(f"{by.id} is of tenant {by.tenant!r}, and may answer only that tenant's requests.")
+
+    async def make(state: State) -> ev.Input:
+        call = _still_waiting(state, call_id, journal.now())
+        held = await services.host.held(by, frozenset([_rule(journal, call).permission]))
+        given = await _answer_of(services, journal, call, held or Principal(by.id, tenant=by.tenant))
+        details = {
+            "approved": approved,
+            "reason": commands.checked_reason(reason),
+            "unanswered": held is None,
+        }
+        return given.model_copy(update=details)
+
+    for decision in await commands.append(journal, make):
+        if isinstance(decision, ev.ApprovalRefused):
+            raise Forbidden(f"{by.id} may not answer this request: {decision.detail}.")
+    if (denial := journal.state.calls[call_id].denial) and denial.reason == "approval_expired":
+        raise _expired(call_id)
+    return journal
+
+
+def _still_waiting(state: State, call_id: str, now: float) -> CallState:
+    call = state.calls.get(call_id)
+    if call is None or call.expires_at is None:
+        waiting = ", ".join(state.waiting) or "none"
+        raise NotFound(f"Run {state.id} has no approval request {call_id}. Those that wait: {waiting}.")
+    if call.phase == "waiting" and call.expires_at > now:
+        return call
+    if call.phase == "waiting" or (call.denial and call.denial.reason == "approval_expired"):
+        raise _expired(call_id)
+    if call.answer:
+        raise Conflict(f"Request {call_id} was already answered, by {call.answer.by.id}.")
+    raise Conflict(f"Request {call_id} no longer waits: {call.denial.detail if call.denial else 'it ended'}")
+
+
+def _expired(call_id: str) -> Gone:
+    return Gone(f"Request {call_id} has expired. The user has to ask again.")
+
+
+def _rule(journal: Journal, call: CallState) -> ApprovalSpec:
+    rule = journal.catalogue.tools[call.tool].approval
+    assert rule
+    return rule
+
+
+async def _answer_of(
+    services: Services, journal: Journal, call: CallState, by: Principal
+) -> ev.ApprovalAnswered:
+    """A yes from `by`. It names only the one permission that matters, if they hold it."""
+    permission = _rule(journal, call).permission
+    if not by.has(permission):
+        return ev.ApprovalAnswered(call=call.id, approved=True, by=Principal(by.id, tenant=by.tenant))
+    lookups = await asking.about_approver(services, journal.catalogue, journal.state, call, by)
+    approver = Principal(by.id, [permission], by.tenant)
+    return ev.ApprovalAnswered(call=call.id, approved=True, by=approver, lookups=lookups)
+
+
 async def waiting_calls(
     services: Services, tenant: str | None, by: Principal | None, after: str | None, limit: int | None
 ) -> list[Waiting]:
     """Oldest run first. `by` keeps those that this user may answer, as a member of each run's tenant."""
     if limit is not None:
         checked_limit(limit)
-    found, held = [], by and _HeldPermissions(services, by)
-    host = copy(services.host)
-    host.source = None
-    without_source = replace(services, host=host)
+    found, permissions = [], None if by is None else _HeldPermissions(services, by)
     async for journal, call in _unexpired_requests(services.log, tenant, after):
-        rule = journal.catalogue.tools[call.tool].approval
-        assert rule
-        if held:
-            approver = await held.in_tenant(journal.state.tenant, journal.catalogue)
-            if not await _may_answer(without_source, journal, call, rule, approver):
+        if permissions:
+            approver = await permissions.in_tenant(journal.state.tenant, journal.catalogue)
+            if not await _may_answer(services, journal, call, approver):
                 continue
-        found.append(Waiting(describe_call(journal.state, call), rule))
+        found.append(Waiting(describe_call(journal.state, call), _rule(journal, call)))
         if len(found) == limit:
             break
     return found
 
 
-async def _may_answer(
-    services: Services, journal: Journal, call: CallState, rule: ApprovalSpec, by: Principal
-) -> bool:
-    answer = await answer_of(services, journal, call, by, approved=True)
+async def _may_answer(services: Services, journal: Journal, call: CallState, by: Principal) -> bool:
+    given = await _answer_of(services, journal, call, by)
     graph = journal.tenant.graph.at(await journal.tenant.refresh(trusted=False))
     facts = Facts(journal.catalogue, graph, journal.catalogue)
     state = replace(journal.state, now=journal.now(), rules=TODAY)
-    return judge_approver(state, answer, rule, facts).refusal is None
+    return judge_approver(state, given, _rule(journal, call), facts).refusal is None
 
 
 class _HeldPermissions:

@@ -35,6 +35,17 @@ async def test_calls_are_found_and_paged(log):
                 await app.calls(**bad)
 
 
+async def test_a_call_is_explained_from_the_log_or_a_file(log):
+    async with utility(log) as app:
+        [denied] = await app.calls(allowed=False)
+        explanation = await app.explain(denied.run_id, denied.id)
+        assert [check.kind for check in explanation.checks if check.passed is False] == ["relation"]
+        with pytest.raises(NotFound, match="no call"):
+            await app.explain("solo", "g9-9-9")
+        await app.export("solo", path := log.with_name("solo.json"))
+    assert await utility().explain(path, denied.id) == explanation
+
+
 async def test_a_checkpoint_lets_verify_find_a_deleted_run(log):
     async with utility(log) as app:
         line = await app.checkpoint()
@@ -141,7 +152,7 @@ async def test_a_runs_id_wins_over_a_file_that_does_not_exist(db, monkeypatch):
         assert "x.json" in await app.view("x.json") and (await app.verify("x.json")).ok
         with pytest.raises(NotFound, match=r"no file y\.json"):
             await app.replay("y.json")
-    for words in "replay", "replay --without *:*:*", "verify":
+    for words in "replay", "replay --without *:*:*", "verify", "show", "show --at 1", "view -o page.html":
         assert (await cli(*words.split(), "x.json", "--db", db)).code == 0, words
         for store in db, "missing.db":
             assert "no file y.json" in (await cli(*words.split(), "y.json", "--db", store)).err

@@ -1,6 +1,7 @@
 """Whatever reads a run checks its seal, and says what it could not check."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,7 @@ def readable(request, log, monkeypatch):
 async def test_a_run_that_was_edited_and_hashed_again_is_never_shown(readable, caplog):
     rewrite(readable, "run/solo", replacing("Done, after", "Forged, after"))
     async with utility(readable) as app:
-        for read in app.get, app.view, app.what_if:
+        for read in app.get, app.view, app.what_if, partial(app.explain, call_id="g1-1-1"):
             with pytest.raises(LogError, match="seal doesn't match"):
                 await read("solo")
         assert [run.id for run in await app.runs()] == ["second", "first"] and await app.calls() == []
@@ -61,7 +62,7 @@ async def test_the_graph_and_the_session_that_a_run_rests_on_are_checked(readabl
         assert "Forged" not in page and "seal doesn't match" in page
     rewrite(readable, "relations/default", replacing("order:7", "order:9"))
     async with utility(readable) as app:
-        for read in app.replay, app.view, app.what_if:
+        for read in app.replay, app.view, app.what_if, partial(app.explain, call_id="g1-1-1"):
             with pytest.raises(LogError, match="relations/default"):
                 await read("solo")
 

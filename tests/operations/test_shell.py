@@ -192,9 +192,9 @@ async def test_every_reading_command_gives_the_same_on_postgresql(log, postgres,
         "relations check user:ann viewer order:7 --at 2",
         "verify second",
     ):
-        options = ["--json"] if words.startswith(("show", "verify")) else ["--json", "--keys", keys]
+        options = ["--json"] if words.startswith("verify") else ["--json", "--keys", keys]
         here, there = [await cli(*words.split(), *options, "--db", db) for db in (log, url)]
-        assert here[:2] == there[:2] and there.json, words
+        assert here == there and there.json, words
     assert (await cli("export", "second", "-o", "run.json", "--db", url, "--keys", keys)).code == 0
     assert (
         (await cli("replay", "run.json")).code == (await cli("view", "so", "-o", "v", "--db", url)).code == 0

@@ -1,1 +1,0 @@
-"""Every command's arguments, flags and help. A docstring's first sentence must fit a line of `--help`."""
