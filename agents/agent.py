@@ -1,17 +1,19 @@
 """An agent: a model, what it is told, and what it may reach."""
 
 import inspect
-import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from counterfoil.agents.access import Requires, each
 from counterfoil.agents.arguments import Input, explain
+from counterfoil.agents.callables import is_async
 from counterfoil.agents.errors import DefinitionError
+from counterfoil.agents.leniency import read_json
 from counterfoil.agents.messages import Model
+from counterfoil.agents.threads import in_thread
 from counterfoil.credentials import Principal, Scope
 
 Instructions = str | Callable[[Principal | None, Any], str | Awaitable[str]]
@@ -28,7 +30,7 @@ class Agent:
     model: Model | str
     """An adapter, or `openai:NAME` or `anthropic:NAME`."""
     instructions: Instructions = ""
-    """Text, or a function (sync or async) of the user and the run's context."""
+    """Text, or a function (sync or async) of the user and the run's context. A sync one runs in a thread."""
     description: str = ""
     """What a parent's model reads when it chooses a sub-agent."""
     tools: Sequence[object] = ()
@@ -59,7 +61,8 @@ class Agent:
     async def instruct(self, user: Principal | None, context: Any) -> str:
         if isinstance(self.instructions, str):
             return self.instructions
-        made = self.instructions(user, context)
+        make = partial(self.instructions, user, context)
+        made = make() if is_async(self.instructions) else await in_thread(make)
         text = await made if inspect.isawaitable(made) else made
         if not isinstance(text, str):
             raise TypeError(
@@ -77,13 +80,13 @@ class Agent:
             return text
         fenced = _FENCED.fullmatch(text.strip())
         try:
-            sent = json.loads(fenced[1] if fenced else text)
+            sent = read_json(fenced[1] if fenced else text)
         except (ValueError, RecursionError) as error:
             raise ValueError(
                 f"That is not JSON ({error}). Answer with only JSON that fits the schema."
             ) from None
         try:
-            return self._output.freeze(sent, strict_names=False)
+            return self._output.freeze(sent, drop_unknown_fields=True)
         except RecursionError:
             raise ValueError(
                 "That is nested too deeply. Answer with only JSON that fits the schema."

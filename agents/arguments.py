@@ -6,16 +6,25 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from datetime import date, time
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, get_args
 
 from pydantic import ValidationError
+from pydantic_core import core_schema
 
-from counterfoil.agents.errors import DefinitionError
-from counterfoil.agents.schemas import branches_again, describe, kind_of, nested
-from counterfoil.agents.values import Unfit, members, options, plain, typed
+from counterfoil.agents.annotations import options
+from counterfoil.agents.errors import DefinitionError, ToolError
+from counterfoil.agents.leniency import forgive
+from counterfoil.agents.places import Place, listed_values
+from counterfoil.agents.rebuilding import Build, builder
+from counterfoil.agents.schemas import Compact, branches_again, describe, kind_of
+from counterfoil.agents.values import SCALARS, Unfit, members, plain
+from counterfoil.credentials.subschemas import Schema, alternatives, map_children, nested, within
 
 MAX_PROBLEMS = 5
 _NUMBER = re.compile(r"\s*[-+]?[\d.]+\s*")
+_AS_SENT = "x-as-sent"
+_SEQUENCES = (list, tuple, deque)
 
 
 class Input:
@@ -24,11 +33,11 @@ class Input:
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
         self._adapter, self.schema = describe(annotation, "validation")
-        self.kind = kind_of(self.schema, self.schema.get("$defs", {}))
+        self.kind = kind_of(alternatives(self.schema, within(self.schema), open_lists=True))
         if self.kind == "number" and _holds_decimal(annotation):
             self.kind = "decimal"
-        self._is_text = self.kind == "string" and not any("format" in part for part in nested(self.schema))
-        if any(part.get("format") == "password" for part in nested(self.schema)):
+        self._formats = {part["format"] for part in nested(self.schema) if "format" in part}
+        if "password" in self._formats:
             raise DefinitionError("it would put a secret in the log. Pass secrets through ctx.deps")
         if branches_again(self.schema):
             raise DefinitionError(
@@ -36,35 +45,74 @@ class Input:
                 "read it. Give the classes a Literal tag, and the union Field(discriminator=...)"
             )
 
-    def freeze(self, sent: Any, *, strict_names: bool = True) -> Any:
+    @property
+    def takes_null(self) -> bool:
+        return self._accepted.takes_null
+
+    def freeze(self, sent: Any, *, drop_unknown_fields: bool = False) -> Any:
         """Runs the type's validators, once. Raises ValidationError or Unfit."""
-        sent = _as_text(plain(sent)) if self._is_text else plain(sent)
-        value = self._adapter.validate_json(
-            json.dumps(sent), extra="forbid" if strict_names else None, by_alias=False, by_name=True
-        )
-        _refuse_guesses(sent, value, ())
-        rebuilt = typed(self.annotation, plain(value))
-        _refuse_twins(value, rebuilt)
+        # A validator of text, such as one that normalizes an id, is always handed text.
+        is_text = self.kind == "string" and not self._formats
+        sent = plain(forgive(sent, self._shown if is_text else self._accepted))
+        text = json.dumps(sent)
+        valid = self._validate(text, drop_unknown_fields)
+        as_json = plain(valid)
+        if drop_unknown_fields and _fell_through(sent, as_json, self._shown):
+            # This says what is wrong with the class that was meant.
+            valid = self._validate(text, drop_unknown_fields=False)
+            as_json = plain(valid)
+        _refuse_guesses(sent, valid)
+        rebuilt = self._build(as_json)
+        _refuse_twins(valid, rebuilt)
         return plain(rebuilt)
 
     def settle(self, value: Any) -> Any:
         """The JSON that `thaw` gives back unchanged, even for a loose default such as `Decimal = 0`."""
-        return plain(typed(self.annotation, plain(value)))
+        return plain(self._build(plain(value)))
 
     def thaw(self, frozen: Any) -> Any:
-        value = typed(self.annotation, frozen)
+        value = self._build(frozen)
         if plain(value) != frozen:
             raise Unfit(f"The checked value can't be rebuilt exactly as {self.annotation}")
         return value
 
+    def _validate(self, text: str, drop_unknown_fields: bool) -> Any:
+        return self._adapter.validate_json(
+            text, extra=None if drop_unknown_fields else "forbid", by_alias=False, by_name=True
+        )
 
-def _as_text(sent: Any) -> Any:
-    """Models drop the quotes from ids that look like numbers."""
-    if isinstance(sent, list):
-        return [_as_text(item) for item in sent]
-    if isinstance(sent, bool) or not isinstance(sent, int | float):
-        return sent
-    return str(int(sent) if sent == int(sent) else sent)
+    @cached_property
+    def _build(self) -> Build:
+        return builder(self.annotation)
+
+    @cached_property
+    def _shown(self) -> Place:
+        """What the model is asked to send."""
+        return Place([self.schema], within(self.schema))
+
+    @cached_property
+    def _accepted(self) -> Place:
+        """What the type may take as it stands, which can be more."""
+        schema = _opened(describe(self.annotation, "validation", _Accepted)[1])
+        return Place([schema], within(schema))
+
+
+class _Accepted(Compact):
+    """Marks the places whose values must reach pydantic as they were sent."""
+
+    def generate_inner(self, schema: Any) -> Schema:
+        described = super().generate_inner(schema)
+        validator_reads_it = schema["type"] in ("function-before", "function-wrap", "function-plain")
+        is_strict = schema.get("strict") or schema.get("config", {}).get("strict")
+        return described | {_AS_SENT: True} if validator_reads_it or is_strict else described
+
+    def decimal_schema(self, schema: core_schema.DecimalSchema) -> Schema:
+        return {"type": ["number", "string"]}  # as a float, "19.90" would lose a digit
+
+
+def _opened(schema: Schema) -> Schema:
+    """Each marked place takes anything, so that nothing there is changed."""
+    return {} if _AS_SENT in schema else map_children(schema, _opened)
 
 
 def _holds_decimal(annotation: Any) -> bool:
@@ -72,12 +120,37 @@ def _holds_decimal(annotation: Any) -> bool:
     return any(one is Decimal or any(map(_holds_decimal, get_args(one))) for one in options(annotation))
 
 
+def _fell_through(sent: Any, kept: Any, place: Place) -> bool:
+    """Whether an object passed as one class of a union only because what it said was dropped.
+
+    A bad `Flight` would otherwise pass as a `NoFlight` that requires nothing.
+    """
+    if isinstance(sent, list) and isinstance(kept, list):
+        pairs = enumerate(zip(sent, kept, strict=False))
+        return any(_fell_through(item, other, place.item(index)) for index, (item, other) in pairs)
+    if not isinstance(sent, dict) or not isinstance(kept, dict):
+        return False
+    used = sent.keys() & kept.keys()
+    dropped = {name for name in sent.keys() - used if sent[name] is not None}
+    if dropped and len(place.objects) > 1 and not any(_is_tag(name, sent[name], place) for name in used):
+        is_another_classes = not dropped.isdisjoint(place.fields)
+        if is_another_classes or not used:
+            return True
+    return any(_fell_through(sent[name], kept[name], place.field(name)) for name in used)
+
+
+def _is_tag(name: str, value: Any, place: Place) -> bool:
+    """Whether every class lists the values of this field, and only one of them lists this value."""
+    listed = [listed_values(option.get("properties", {}).get(name)) for option in place.objects]
+    return all(listed) and sum(value in values for values in listed) == 1
+
+
 def _refuse_twins(valid: Any, rebuilt: Any) -> None:
     """JSON doesn't say which class of a union was meant, and a debit must not run as a credit."""
     if isinstance(valid, set | frozenset) and isinstance(rebuilt, set | frozenset):
         valid, rebuilt = (sorted(items, key=lambda item: repr(plain(item))) for items in (valid, rebuilt))
     pairs: Iterable[tuple[Any, Any]] = ()
-    if isinstance(valid, list | tuple | deque) and isinstance(rebuilt, list | tuple | deque):
+    if isinstance(valid, _SEQUENCES) and isinstance(rebuilt, _SEQUENCES):
         pairs = zip(valid, rebuilt, strict=False)
     elif (parts := members(valid)) is not None and (others := members(rebuilt)) is not None:
         are_classes = not isinstance(valid, Mapping) and not isinstance(rebuilt, Mapping)
@@ -87,30 +160,43 @@ def _refuse_twins(valid: Any, rebuilt: Any) -> None:
                 "would be taken for the other. Give each a Literal tag."
             )
         pairs = ((part, others.get(name)) for name, part in parts.items())
-    for pair in pairs:
-        _refuse_twins(*pair)
+    for part, other in pairs:
+        if type(part) not in SCALARS:
+            _refuse_twins(part, other)
 
 
-def _refuse_guesses(sent: Any, value: Any, path: tuple[str | int, ...]) -> None:
+def _refuse_guesses(sent: Any, value: Any) -> None:
     """Pydantic reads true as the number 1, and 20250301 as a moment in 1970."""
-    value = getattr(value, "root", value) if hasattr(value, "__pydantic_root_model__") else value
+    if getattr(type(value), "__pydantic_root_model__", False):
+        value = value.root
     if isinstance(sent, bool):
         if type(plain(value)) in (int, float):
-            raise Unfit("Input should be a number, not true or false", path)
-    elif isinstance(sent, dict):
-        parts = members(value) or {}
-        by_name = {str(plain(key)): part for key, part in parts.items()}
-        for name in sent.keys() & by_name.keys():
-            _refuse_guesses(sent[name], by_name[name], (*path, name))
-    elif isinstance(sent, list) and isinstance(value, list | tuple | deque):
-        for index, (item, built) in enumerate(zip(sent, value, strict=False)):
-            _refuse_guesses(item, built, (*path, index))
-    elif isinstance(sent, list) and isinstance(value, set | frozenset) and value:
+            raise Unfit("Input should be a number, not true or false")
+    elif isinstance(value, date | time):
+        if _NUMBER.fullmatch(str(sent)):
+            raise Unfit("Input should be in ISO 8601 form, such as 2025-03-01 or 2025-03-01T09:30:00")
+    else:
+        for step, (part, built) in _side_by_side(sent, value):
+            if type(part) is type(built) and type(part) in SCALARS:
+                continue
+            try:
+                _refuse_guesses(part, built)
+            except Unfit as error:
+                raise error.under(step) from None
+
+
+def _side_by_side(sent: Any, value: Any) -> Iterable[tuple[str | int, tuple[Any, Any]]]:
+    """The name or index of each part that was sent, with that part and what it became."""
+    if isinstance(sent, dict):
+        by_name = {str(plain(key)): part for key, part in (members(value) or {}).items()}
+        return ((name, (part, by_name[name])) for name, part in sent.items() if name in by_name)
+    if isinstance(sent, list) and isinstance(value, _SEQUENCES):
+        return enumerate(zip(sent, value, strict=False))
+    if isinstance(sent, list) and isinstance(value, set | frozenset) and value:
+        # A set doesn't say which item became which, so one that is not text stands for all.
         example = min(value, key=lambda item: isinstance(item, str))
-        for index, item in enumerate(sent):
-            _refuse_guesses(item, example, (*path, index))
-    elif isinstance(value, date | time) and _NUMBER.fullmatch(str(sent)):
-        raise Unfit("Input should be in ISO 8601 form, such as 2025-03-01 or 2025-03-01T09:30:00", path)
+        return enumerate((item, example) for item in sent)
+    return ()
 
 
 def problems(error: ValueError, *prefix: str) -> list[str]:
@@ -130,3 +216,12 @@ def summary(found: list[str]) -> str:
 
 def explain(error: ValueError) -> str:
     return summary(problems(error))
+
+
+def unknown_names(sent: Iterable[str], known: Mapping[str, object]) -> list[str]:
+    takes = ", ".join(known) or "none"
+    return [f"{name[:100]!r}: No such argument (it takes {takes})" for name in sent if name not in known]
+
+
+def bad_arguments(found: list[str]) -> ToolError:
+    return ToolError(f"Fix the arguments and call again. {summary(found)}")

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from counterfoil.agents.agent import Agent
+from counterfoil.agents.arguments import explain
 from counterfoil.agents.messages import ToolCall
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.agents.tools import Tool
@@ -50,8 +51,14 @@ def delegate(
 
 
 def to_text(value: Any) -> str:
-    """JSON text that is the same in every process, so that a resumed workflow asks for the same call."""
-    text = json.dumps(value, default=_encode, ensure_ascii=False, separators=(",", ":"))
+    """JSON text that is the same in every process, so that a resumed workflow asks for the same call.
+
+    Raises ValueError for a value that JSON can't hold, and says which.
+    """
+    try:
+        text = json.dumps(value, default=_encode, ensure_ascii=False, separators=(",", ":"))
+    except ValueError as error:
+        raise ValueError(f"This {type(value).__name__} can't be sent as JSON. {explain(error)}") from None
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -1,16 +1,21 @@
 """Tools made from Python functions, and from the methods of a class."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from copy import copy
 from datetime import timedelta
-from functools import cached_property, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from typing import Any, Self, overload
 
+from pydantic_core import to_json
+
 from counterfoil.agents.access import Approval, Requires
+from counterfoil.agents.callables import innermost, is_async, layers, name_of, open_signature
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import DefinitionError, NotConnected
+from counterfoil.agents.results import UNLIMITED, ResultLimits
 from counterfoil.agents.signatures import EMPTY, Signature
+from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.tools import Interface, Tool
 
 
@@ -20,7 +25,7 @@ class FunctionTool(Tool):
     def __init__(
         self, function: Callable[..., Any], name: str | None, returns: Any, connected: bool, **options: Any
     ) -> None:
-        super().__init__(getattr(function, "__name__", "") if name is None else name, **options)
+        super().__init__(name_of(function) if name is None else name, **options)
         update_wrapper(self, function, updated=())
         self._function = function
         self._outermost = function
@@ -29,11 +34,13 @@ class FunctionTool(Tool):
         self._connected = connected
         self._origin = object()
         self._in_group = False
-        self.blocking = not any(map(inspect.iscoroutinefunction, _layers(function)))
+        self._wraps_bound_method = False
+        self.blocking = not is_async(function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        bound = () if self._instance is None else (self._instance,)
-        return self._outermost(*bound, *args, **kwargs)
+        if self._instance is None or self._wraps_bound_method:
+            return self._outermost(*args, **kwargs)
+        return self._outermost(self._instance, *args, **kwargs)
 
     def __get__(self, instance: object, owner: type) -> Self:
         return self.member_of(owner, instance)
@@ -47,10 +54,12 @@ class FunctionTool(Tool):
         return member
 
     def under(self, wrapper: Callable[..., Any]) -> Self:
-        """This tool, run through decorators that were put on top of `@tool`."""
+        """This tool, run through decorators or partials that were put on top of `@tool`."""
         wrapped = copy(self)
         wrapped._outermost = getattr(wrapper, "__func__", wrapper)
-        wrapped.blocking = not any(map(inspect.iscoroutinefunction, _layers(wrapper)))
+        wrapped.blocking = not is_async(wrapper)
+        wrapped._wraps_bound_method = self._instance is not None
+        vars(wrapped).pop("_signature", None)
         if inspect.ismethod(wrapper):
             return wrapped.member_of(type(wrapper.__self__), wrapper.__self__)
         return wrapped
@@ -61,18 +70,21 @@ class FunctionTool(Tool):
 
     @cached_property
     def _is_method(self) -> bool:
-        return next(iter(inspect.signature(self._function).parameters), None) == "self"
+        return next(iter(open_signature(self._function).parameters), None) == "self"
 
     @cached_property
     def _signature(self) -> Signature:
-        if any(isinstance(layer, Tool) for layer in _layers(self._function)):
+        if any(isinstance(layer, Tool) for layer in layers(self._function)):
             raise DefinitionError("it has @tool twice, so the inner one's checks would be skipped. Keep one")
-        inner = inspect.unwrap(self._function)
+        inner = innermost(self._function)
         if not inspect.isfunction(inner) and not inspect.ismethod(inner):
-            raise DefinitionError("@tool takes a function or a method. Wrap this object in one")
+            raise DefinitionError("it has no annotations to read. Wrap it in a function of your own")
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise DefinitionError("a tool can't be a generator. Return a list")
-        return Signature(self._function, self._returns, skip_self=self._is_method)
+        # A partial on top of `@tool` binds arguments too.
+        is_bound_above = any(isinstance(layer, partial) for layer in layers(self._outermost))
+        function = self._outermost if is_bound_above else self._function
+        return Signature(function, self._returns, skip_self=self._is_method, open_keys=self.open_keys)
 
     def interface(self) -> Interface:
         owner = getattr(self._function, "__qualname__", "").rpartition(".")[0]
@@ -90,26 +102,33 @@ class FunctionTool(Tool):
     def invoke(self, frozen: dict[str, Any], ctx: ToolContext) -> Any:
         if not self.blocking:
             return self._await(frozen, ctx)
-        result = self._call(frozen, ctx)
+        result = self._call(self._thaw(frozen), ctx)
         if inspect.iscoroutine(result):
             result.close()
             raise TypeError(f"Tool {self.name!r} returned a coroutine from a thread. Make it an async def.")
         return result
 
-    def project(self, value: Any) -> Any:
-        return self._signature.result.project(value)
+    def project(self, value: Any, limits: ResultLimits = UNLIMITED) -> Any:
+        return self._signature.result.project(value, limits)
+
+    async def project_on_loop(self, value: Any, limits: ResultLimits = UNLIMITED) -> Any:
+        return await self._signature.result.project_on_loop(value, limits)
 
     async def _await(self, frozen: dict[str, Any], ctx: ToolContext) -> Any:
+        arguments = await in_thread_if_large(len(to_json(frozen)), partial(self._thaw, frozen))
         # A sync wrapper may answer without calling the async function inside it, as a cache does.
-        result = self._call(frozen, ctx)
+        result = self._call(arguments, ctx)
         while inspect.isawaitable(result):
             result = await result
         return result
 
-    def _call(self, frozen: dict[str, Any], ctx: ToolContext) -> Any:
+    def _thaw(self, frozen: dict[str, Any]) -> dict[str, Any]:
         if not self._connected or (self._is_method and self._instance is None):
             raise NotConnected
-        return self(**self._signature.thaw(frozen), **dict.fromkeys(self._signature.injected, ctx))
+        return self._signature.thaw(frozen)
+
+    def _call(self, arguments: dict[str, Any], ctx: ToolContext) -> Any:
+        return self(**arguments, **dict.fromkeys(self._signature.injected, ctx))
 
 
 @overload
@@ -127,6 +146,7 @@ def tool(
     approval: Approval | None = None,
     timeout: float | timedelta | None = None,
     connected: bool = True,
+    open_keys: bool = False,
 ) -> Callable[[Callable[..., Any]], FunctionTool]: ...
 def tool(
     function: Callable[..., Any] | None = None,
@@ -142,11 +162,13 @@ def tool(
     approval: Approval | None = None,
     timeout: float | timedelta | None = None,
     connected: bool = True,
+    open_keys: bool = False,
 ) -> Any:
     """Make a function a tool. Say who may use it: `permission` and/or `requires`, or `public=True`.
 
-    `returns` declares the result's fields in place of the annotation. A `read_only` or `idempotent`
-    tool may be retried after a crash. With `connected=False` it is listed, and answers 501.
+    `returns` declares the result's fields in place of the annotation, and `open_keys` allows a result
+    such as `dict[str, float]`. A `read_only` or `idempotent` tool may be retried after a crash. With
+    `connected=False` it is listed, and answers 501.
     """
 
     def decorate(function: Callable[..., Any]) -> FunctionTool:
@@ -167,6 +189,7 @@ def tool(
             idempotent=idempotent,
             approval=approval,
             timeout=timeout,
+            open_keys=open_keys,
         )
 
     return decorate if function is None else decorate(function)
@@ -204,12 +227,5 @@ def _permission_of(group: type, instance: object) -> Any:
 def _as_tool(item: Any) -> Tool | None:
     if isinstance(item, Tool):
         return item
-    inner = next((layer for layer in _layers(item) if isinstance(layer, FunctionTool)), None)
+    inner = next((layer for layer in layers(item) if isinstance(layer, FunctionTool)), None)
     return None if inner is None else inner.under(item)
-
-
-def _layers(function: Any) -> Iterator[Any]:
-    """A function and all that it wraps, from the outside in."""
-    while callable(function) or isinstance(function, classmethod):
-        yield function
-        function = getattr(function, "__wrapped__", None)

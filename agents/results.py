@@ -1,130 +1,187 @@
-"""What may leave a tool: the declared fields, and nothing else."""
+"""What may leave a tool: the declared fields, within the limits, and nothing else."""
 
+import asyncio
+import json
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError
 
 from counterfoil.agents.arguments import explain
-from counterfoil.agents.errors import DefinitionError
-from counterfoil.agents.schemas import Schema, describe, leaves
+from counterfoil.agents.result_schemas import Declared, Fields
+from counterfoil.agents.threads import in_thread_if_large
+from counterfoil.agents.values import SCALARS, nests_deeper
+
+SHRINK_ALLOWANCE = 10
+"""How many times the limit a returned value may be, where its declared type can still make it smaller."""
+
+_ITEM_BYTES = len("0, ")
+_STEPS_BETWEEN_PAUSES = 1_000
 
 
-@dataclass(slots=True)
-class _Fields:
-    """The fields allowed at one place in a result. Lists pass through it; `*` is any key."""
+class TooLarge(Exception):
+    """The message completes "The result could not be returned: ...". `limit` names the field of Limits."""
 
-    named: dict[str, "_Fields"] = field(default_factory=dict)
-    is_object: bool = False
+    def __init__(self, problem: str, limit: str) -> None:
+        super().__init__(problem)
+        self.limit = limit
+
+
+@dataclass(frozen=True, slots=True)
+class ResultLimits:
+    max_bytes: int = 2**48
+    max_nesting: int = 2**48
+
+    def too_many_bytes(self) -> TooLarge:
+        return TooLarge(f"it takes more than {self.max_bytes} bytes", "max_result_bytes")
+
+
+UNLIMITED = ResultLimits()
 
 
 class Result:
     """A declared result type."""
 
-    def __init__(self, annotation: Any) -> None:
-        self._adapter, schema = describe(annotation, "serialization")
-        self._allowed = _allowed([schema], schema.get("$defs", {}), "", {})
-        self.fields = tuple(_paths(self._allowed, "", ()))
+    def __init__(self, annotation: Any, open_keys: bool = False) -> None:
+        self._declared = Declared(annotation, open_keys)
+        self.fields = tuple(self._declared.fields.paths())
+        self.is_list = self._declared.types - {"null"} == {"array"}
 
-    def project(self, value: Any) -> Any:
+    def project(self, value: Any, limits: ResultLimits) -> Any:
+        value = self._collected(value, limits)
+        self._check_size(value, limits)
+        return self._convert(value, limits)
+
+    async def project_on_loop(self, value: Any, limits: ResultLimits) -> Any:
+        """A large result is converted in a thread.
+
+        It is measured here, with pauses, since an ORM row must load its columns in the tool's own thread.
+        """
+        value = self._collected(value, limits)
+        size = 0
+        for step, size in enumerate(self._sizes(value, limits), start=1):  # noqa: B007
+            if step % _STEPS_BETWEEN_PAUSES == 0:
+                await asyncio.sleep(0)
+        return await in_thread_if_large(size, partial(self._convert, value, limits))
+
+    def _allowance(self, limits: ResultLimits) -> int:
+        return limits.max_bytes * (SHRINK_ALLOWANCE if self._declared.may_shrink else 1)
+
+    def _collected(self, value: Any, limits: ResultLimits) -> Any:
+        """A generator or a cursor as a list. If it has no end, the list is long enough to be refused."""
+        if self._declared.fields.is_list and isinstance(value, Iterator):
+            return list(islice(value, self._allowance(limits) // _ITEM_BYTES + 1))
+        return value
+
+    def _check_size(self, value: Any, limits: ResultLimits) -> None:
+        for _ in self._sizes(value, limits):
+            pass
+
+    def _sizes(self, value: Any, limits: ResultLimits) -> Iterator[int]:
+        """Visits each list and object that is declared, and yields the least that the JSON takes so far.
+
+        That counts keys and punctuation, because the cost of validating follows those and not long texts.
+        """
+        total, allowance = 0, self._allowance(limits)
+        unvisited = [iter([(value, self._declared.fields)])]
+        while unvisited:
+            for part, fields in unvisited[-1]:
+                if type(part) not in SCALARS:
+                    size, inner = _visit(part, fields)
+                    total += size
+                    if total > allowance:
+                        raise limits.too_many_bytes()
+                    unvisited.append(inner)
+                    yield total
+                    break
+            else:
+                unvisited.pop()
+
+    def _convert(self, value: Any, limits: ResultLimits) -> Any:
         if value is None:
             return None
+        adapter = self._declared.adapter
         # Pydantic's own errors quote the value, with its undeclared fields, and would end up in logs.
         try:
-            valid = self._adapter.validate_python(value, from_attributes=True, extra="ignore", by_name=True)
+            valid = adapter.validate_python(value, from_attributes=True, extra="ignore", by_name=True)
         except ValidationError as error:
             raise TypeError(f"The result doesn't fit its declared type. {explain(error)}") from None
-        _load(valid, self._allowed)
+        if self._declared.may_shrink:  # a validator may have brought in rows that are not loaded yet
+            self._check_size(valid, limits)
         try:
-            dumped = self._adapter.dump_python(valid, mode="json", by_alias=False, warnings="error")
-        except PydanticSerializationError:
+            dumped = adapter.dump_python(valid, mode="json", by_alias=False, warnings="error")
+        except (PydanticSerializationError, UnicodeError):
             raise TypeError("A field of the result can't be serialized as its declared type.") from None
         # Pydantic alone would let through the extras of a ready-made instance, and whatever a
         # subclass or a custom serializer adds.
-        return _keep(dumped, self._allowed)
+        kept = _Keeper(limits).keep(dumped, self._declared.fields)
+        if nests_deeper(kept, limits.max_nesting):
+            raise TooLarge(f"it is nested more than {limits.max_nesting} deep", "max_nesting")
+        if len(json.dumps(kept, ensure_ascii=False).encode(errors="replace")) > limits.max_bytes:
+            raise limits.too_many_bytes()
+        return kept
 
 
-def _allowed(schemas: list[Schema], definitions: Schema, path: str, known: dict[Any, _Fields]) -> _Fields:
-    found = [leaf for schema in schemas for leaf in leaves(schema, definitions)]
-    key = frozenset(map(id, found))
-    if key and key in known:
-        return known[key]
-    fields = known[key] = _Fields()
-    parts: dict[str, list[Schema]] = {}
-    for leaf in found:
-        if leaf.get("type") == "object":
-            fields.is_object = True
-            for name, part in _properties(leaf, definitions, path).items():
-                parts.setdefault(name, []).append(part)
-        elif not leaf.keys() & {"type", "enum", "const"}:
-            raise _undeclared(path)
-    for name, part_schemas in parts.items():
-        fields.named[name] = _allowed(part_schemas, definitions, f"{path}.{name}".lstrip("."), known)
-    return fields
+def _visit(value: Any, fields: Fields) -> tuple[int, Iterator[tuple[Any, Fields]]]:
+    """The least that one list or object takes by itself, and its declared parts."""
+    if getattr(type(value), "__pydantic_root_model__", False):
+        return 0, iter([(value.root, fields)])
+    if isinstance(value, Mapping):
+        if any_key := fields.named.get("*"):
+            return _ITEM_BYTES * len(value), _each(value.values(), any_key)
+        parts = [(value[name], inner) for name, inner in fields.sources.items() if name in value]
+        return max(1, fields.least_bytes), iter(parts)
+    is_named_row = not fields.sources.keys().isdisjoint(getattr(type(value), "_fields", ()))
+    is_collection = isinstance(value, Collection) and not isinstance(value, str | bytes | bytearray)
+    if fields.is_list and is_collection and not is_named_row:
+        return _ITEM_BYTES * len(value), _each(value, fields)
+    # A SQLModel row passes as its declared base class, and after a commit its `__dict__` is empty.
+    # Reading its columns loads them.
+    is_row = hasattr(type(value), "__table__")
+    parts = [
+        (getattr(value, name, None), inner)
+        for name, inner in fields.sources.items()
+        if is_row or inner.is_object or inner.is_list
+    ]
+    return max(1, fields.least_bytes), iter(parts)
 
 
-def _properties(schema: Schema, definitions: Schema, path: str) -> Schema:
-    if schema.get("properties"):
-        return dict(schema["properties"])
-    values, keys = schema.get("additionalProperties"), schema.get("propertyNames", {})
-    if isinstance(values, dict):
-        if "enum" in keys:
-            return {str(name): values for name in keys["enum"]}
-        # A dict of text or numbers under free keys is how a whole row gets out.
-        if "format" in keys or all(map(_is_record, leaves(values, definitions))):
-            return {"*": values}
-    raise _undeclared(path)
+def _each(items: Collection[Any], fields: Fields) -> Iterator[tuple[Any, Fields]]:
+    """Starts only once the length has passed. It copies, as other tasks run during a pause."""
+    for item in list(items):
+        yield item, fields
 
 
-def _is_record(schema: Schema) -> bool:
-    return "properties" in schema or schema.get("type") == "null"
+class _Keeper:
+    """Copies the declared fields of one result, and gives up as soon as their text is too long."""
 
+    def __init__(self, limits: ResultLimits) -> None:
+        self._limits = limits
+        self._characters = 0
 
-def _undeclared(path: str) -> DefinitionError:
-    return DefinitionError(
-        f"its result{f' field {path!r}' if path else ' type'} has no declared fields, so anything could "
-        "reach the model. List them in a pydantic model, as the annotation or as returns="
-    )
-
-
-def _paths(fields: _Fields, prefix: str, above: tuple[int, ...]) -> Iterator[str]:
-    for name, inner in fields.named.items():
-        if inner.named and id(inner) not in (*above, id(fields)):
-            yield from _paths(inner, f"{prefix}{name}.", (*above, id(fields)))
-        else:
-            yield prefix + name
-
-
-def _load(value: Any, fields: _Fields) -> None:
-    """A SQLModel row passes as its declared base class, and after a commit its `__dict__` is empty."""
-    if isinstance(value, list | tuple):
-        for item in value if fields.named else ():
-            _load(item, fields)
-    elif isinstance(value, dict):
-        for key, part in value.items():
-            if inner := fields.named.get(key, fields.named.get("*")):
-                _load(part, inner)
-    else:
-        is_row = hasattr(type(value), "__table__")
-        for name, inner in fields.named.items():
-            if (is_row or inner.named) and (part := getattr(value, name, None)) is not None:
-                _load(part, inner)
-
-
-def _keep(value: Any, fields: _Fields) -> Any:
-    if isinstance(value, list):
-        return [_keep(item, fields) for item in value]
-    if isinstance(value, dict):
-        if not fields.is_object:
-            raise TypeError("The result holds an object where a scalar was declared.")
-        named, other = fields.named, fields.named.get("*")
-        return {key: _keep(part, inner) for key, part in value.items() if (inner := named.get(key, other))}
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    if isinstance(value, str):
-        # The effect has happened, so a lone surrogate must not make its result impossible to log.
-        return value.encode(errors="replace").decode()
-    return value
+    def keep(self, value: Any, fields: Fields) -> Any:
+        if isinstance(value, str):
+            self._characters += len(value)
+            if self._characters > self._limits.max_bytes:
+                raise self._limits.too_many_bytes()
+            # The effect has happened, so a lone surrogate must not make its result impossible to log.
+            return value.encode(errors="replace").decode()
+        if isinstance(value, list):
+            return [self.keep(item, fields) for item in value]
+        if isinstance(value, dict):
+            if not fields.is_object:
+                raise TypeError("The result holds an object where a scalar was declared.")
+            named, any_key = fields.named, fields.named.get("*")
+            return {
+                key: self.keep(part, inner)
+                for key, part in value.items()
+                if (inner := named.get(key, any_key))
+            }
+        if isinstance(value, float) and not math.isfinite(value):
+            return None
+        return value

@@ -3,23 +3,23 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from types import SimpleNamespace
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
-from counterfoil.agents.arguments import Input, problems, summary
+from counterfoil.agents.annotations import options, shared
+from counterfoil.agents.arguments import Input, bad_arguments, problems, unknown_names
+from counterfoil.agents.callables import docstring_of, innermost, open_signature
 from counterfoil.agents.context import ToolContext
-from counterfoil.agents.errors import DefinitionError, ToolError, defining
+from counterfoil.agents.docstrings import read_docstring
+from counterfoil.agents.errors import DefinitionError, defining
 from counterfoil.agents.results import Result
-from counterfoil.agents.schemas import Schema
 from counterfoil.agents.tools import Interface, is_blank
-from counterfoil.agents.values import options
 from counterfoil.credentials import Principal
+from counterfoil.credentials.subschemas import Schema
 
-T = TypeVar("T")
 EMPTY = inspect.Parameter.empty
 
 
@@ -28,15 +28,21 @@ class _Argument:
     input: Input
     field: FieldInfo
 
+    def means_omitted(self, sent: Any) -> bool:
+        """Models write null for an optional argument that they don't want to give."""
+        return sent is None and not self.field.is_required() and not self.input.takes_null
+
 
 class Signature:
-    """Reads the innermost function, under any decorators that keep `__wrapped__`."""
+    """Reads the innermost function, under any partials and any decorators that keep `__wrapped__`."""
 
-    def __init__(self, function: Callable[..., Any], returns: Any, *, skip_self: bool) -> None:
-        signature = inspect.signature(function)
+    def __init__(
+        self, function: Callable[..., Any], returns: Any, *, skip_self: bool, open_keys: bool
+    ) -> None:
+        signature = open_signature(function, skip_self=skip_self)
         self.injected: list[str] = []
         self._arguments: dict[str, _Argument] = {}
-        for parameter in list(signature.parameters.values())[skip_self:]:
+        for parameter in signature.parameters.values():
             with defining(f"argument {parameter.name!r}"):
                 self._add(parameter, resolve(function, parameter.annotation))
         if returns is EMPTY and (returns := resolve(function, signature.return_annotation)) is EMPTY:
@@ -44,8 +50,8 @@ class Signature:
                 "its result has no declared fields. Annotate the return type (-> None if there is no "
                 "result), or give returns="
             )
-        self.result = shared(Result, returns)
-        self.interface = self._describe(inspect.getdoc(function) or "")
+        self.result = shared(Result, returns, open_keys)
+        self.interface = self._describe(docstring_of(function))
 
     def _add(self, parameter: inspect.Parameter, annotation: Any) -> None:
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
@@ -74,7 +80,7 @@ class Signature:
         self._arguments[parameter.name] = _Argument(shared(Input, annotation), field)
 
     def _describe(self, docstring: str) -> Interface:
-        description, notes = _read_docstring(docstring)
+        description, notes = read_docstring(docstring)
         properties: Schema = {}
         definitions: Schema = {}
         for name, argument in self._arguments.items():
@@ -102,24 +108,17 @@ class Signature:
 
     def freeze(self, sent: dict[str, Any]) -> dict[str, Any]:
         frozen = {}
-        wrong = [
-            f"{name[:100]!r}: No such argument (it takes {', '.join(self._arguments) or 'none'})"
-            for name in sent
-            if name not in self._arguments
-        ]
+        wrong = unknown_names(sent, self._arguments)
         for name, argument in self._arguments.items():
             field = argument.field
-            if name in sent:
+            if name in sent and not argument.means_omitted(sent[name]):
                 try:
                     frozen[name] = argument.input.freeze(sent[name])
                 except ValueError as error:
                     wrong += problems(error, name)
                     continue
-                if (
-                    field.is_required()
-                    and name.rpartition("_")[2] in ("id", "ids")
-                    and is_blank(frozen[name])
-                ):
+                is_id = name.rpartition("_")[2] in ("id", "ids")
+                if is_id and field.is_required() and is_blank(frozen[name]):
                     wrong.append(f"{name!r}: Input should not be blank")
             elif field.is_required():
                 wrong.append(f"{name!r}: This argument is required")
@@ -127,7 +126,7 @@ class Signature:
                 default = field.get_default(call_default_factory=True, validated_data=dict(frozen))
                 frozen[name] = argument.input.settle(default)
         if wrong:
-            raise ToolError(f"Fix the arguments and call again. {summary(wrong)}")
+            raise bad_arguments(wrong)
         return frozen
 
     def thaw(self, frozen: dict[str, Any]) -> dict[str, Any]:
@@ -141,37 +140,10 @@ def resolve(function: Callable[..., Any], annotation: Any) -> Any:
     if isinstance(annotation, type):
         return annotation
     holder = SimpleNamespace(__annotations__={"it": annotation})
-    names = getattr(inspect.unwrap(function), "__globals__", {})
+    names = getattr(inspect.unwrap(innermost(function)), "__globals__", {})
     try:
         return get_type_hints(holder, names, include_extras=True)["it"]
     except NameError as error:
         raise DefinitionError(
             f"the annotation {annotation!r} can't be read ({error}). Define or import it at module level"
         ) from error
-
-
-def shared(build: Callable[[Any], T], annotation: Any) -> T:
-    """Most tools reuse a few types. The text is in the key because `int | str == str | int`."""
-    try:
-        hash(annotation)
-    except TypeError:
-        return build(annotation)
-    return _built(build, annotation, repr(annotation))  # type: ignore[no-any-return]
-
-
-@lru_cache(maxsize=1024)
-def _built(build: Callable[[Any], Any], annotation: Any, text: str) -> Any:
-    return build(annotation)
-
-
-def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
-    if "\n" not in text:
-        return text, {}
-    import docstring_parser
-
-    parsed = docstring_parser.parse(text)
-    notes = {
-        param.arg_name: " ".join(param.description.split()) for param in parsed.params if param.description
-    }
-    # Without a section of arguments, the parser may take a line such as "Note: ..." for one and drop it.
-    return ((parsed.description or "").strip() if notes else text), notes

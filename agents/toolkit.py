@@ -12,11 +12,11 @@ from counterfoil.agents.agent import Agent
 from counterfoil.agents.errors import DefinitionError, defining
 from counterfoil.agents.functions import tools_of
 from counterfoil.agents.messages import Model
-from counterfoil.agents.schemas import nested
 from counterfoil.agents.specs import AgentSpec, ToolSpec, template_fields
 from counterfoil.agents.tools import Tool, ToolSource
 from counterfoil.credentials import Scope
 from counterfoil.credentials.constraints import NUMERIC
+from counterfoil.credentials.subschemas import nested
 
 PROVIDERS = ("openai", "anthropic")
 

@@ -10,11 +10,17 @@ from typing import Any, Self
 
 from counterfoil.agents import access
 from counterfoil.agents.access import Approval, Related, Requires
+from counterfoil.agents.arguments import bad_arguments
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import DefinitionError, ToolError, defining
-from counterfoil.agents.schemas import nested
+from counterfoil.agents.results import UNLIMITED, ResultLimits
 from counterfoil.agents.specs import DELEGATE, ToolSpec, template_fields
+from counterfoil.agents.values import nests_deeper
 from counterfoil.credentials import Kind
+from counterfoil.credentials.subschemas import nested
+
+MAX_NESTING = 100
+"""The most that `Limits.max_nesting` can be."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +54,7 @@ class Tool:
         idempotent: bool = False,
         approval: Approval | None = None,
         timeout: float | timedelta | None = None,
+        open_keys: bool = False,
     ) -> None:
         self.name = name
         self.permission = permission
@@ -56,6 +63,7 @@ class Tool:
         self.read_only = read_only
         self.idempotent = idempotent
         self.approval = approval
+        self.open_keys = open_keys
         self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
     def __repr__(self) -> str:
@@ -77,19 +85,30 @@ class Tool:
         """Run on exactly these values, leaving `frozen` as it is."""
         raise NotImplementedError
 
-    def project(self, value: Any) -> Any:
-        """The declared fields of a result, as JSON. Raises if it doesn't fit the declaration."""
+    def project(self, value: Any, limits: ResultLimits = UNLIMITED) -> Any:
+        """The declared fields of a result, as JSON. Raises TooLarge, or another error if it doesn't fit."""
         raise NotImplementedError
 
-    def freeze(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    async def project_on_loop(self, value: Any, limits: ResultLimits = UNLIMITED) -> Any:
+        """`project`, for a caller that must not hold up the event loop."""
+        return self.project(value, limits)
+
+    def freeze(self, arguments: dict[str, Any], max_nesting: int = MAX_NESTING) -> dict[str, Any]:
         """The values that are checked, logged and run on."""
         if not isinstance(arguments, dict):
             raise ToolError("Send the arguments as one JSON object, with each under its name.")
-        frozen = self.coerce(arguments)
+        # A list or an object that was sent as text was not counted when the arguments were parsed.
+        too_deep = ToolError(f"The arguments may be nested at most {max_nesting} deep.")
+        try:
+            frozen = self.coerce(arguments)
+        except RecursionError:
+            raise too_deep from None
+        if nests_deeper(frozen, max_nesting):
+            raise too_deep
         for related in self.requires:
             for name in template_fields(related.object):
                 if is_blank(frozen.get(name)):
-                    raise ToolError(f"Fix the arguments and call again. {name!r}: Input should not be blank.")
+                    raise bad_arguments([f"{name!r}: Input should not be blank"])
         return frozen
 
     def spec(self) -> ToolSpec:
@@ -97,6 +116,7 @@ class Tool:
         with defining(f"Tool {self.name!r}"):
             self._check_options()
             interface = self.interface()
+            approval = None if self.approval is None else access.approval_spec(self.approval, interface.kinds)
             spec = ToolSpec(
                 name=self.name,
                 description=interface.description,
@@ -107,10 +127,9 @@ class Tool:
                 public=self.public,
                 read_only=self.read_only,
                 idempotent=self.idempotent,
-                approval=None
-                if self.approval is None
-                else access.approval_spec(self.approval, interface.kinds),
+                approval=approval,
                 result_fields=interface.result_fields,
+                open_keys=self.open_keys,
             )
             _check_ids(spec)
             return spec
@@ -126,7 +145,7 @@ class Tool:
         access.check_name(self.name)
         if self.name == DELEGATE:
             raise DefinitionError("that name is reserved for delegation. Give another with name=")
-        for option in ("public", "read_only", "idempotent"):
+        for option in ("public", "read_only", "idempotent", "open_keys"):
             if not isinstance(getattr(self, option), bool):
                 raise DefinitionError(f"{option}= takes True or False")
         if self.permission is not None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from counterfoil.agents.annotations import shared
 from counterfoil.agents.arguments import explain
 from counterfoil.agents.calls import to_text
 from counterfoil.agents.errors import DefinitionError, defining
@@ -20,7 +21,8 @@ from counterfoil.agents.messages import (
     ModelRequest,
     ToolCall,
 )
-from counterfoil.agents.signatures import resolve, shared
+from counterfoil.agents.schemas import adapter_for
+from counterfoil.agents.signatures import resolve
 
 T = TypeVar("T")
 
@@ -43,7 +45,7 @@ class CallResult:
         """The value as that type. Raises ValueError if the call failed."""
         if not self.ok:
             raise ValueError(f"The call failed with {self.code}, so it has no value: {self.message}")
-        adapter: TypeAdapter[T] = shared(TypeAdapter, cls)
+        adapter: TypeAdapter[T] = shared(adapter_for, cls)
         return adapter.validate_json(json.dumps(self.value), by_alias=False, by_name=True)
 
 

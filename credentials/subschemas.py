@@ -104,8 +104,9 @@ def _branches(schema: Schema) -> list[Any]:
 
 def item_schemas(array: Schema) -> list[Any]:
     """The schemas of a list's first items, one each, and last the schema of all further items."""
-    first, rest = array.get("prefixItems", []), array.get("items", True)
-    if isinstance(rest, list):  # as drafts before 2020 write a tuple
-        first, rest = rest, array.get("additionalItems", True)
-    is_full = bool(first) and len(first) == array.get("maxItems")
-    return [*first, False if is_full else rest]
+    if isinstance(array.get("items"), list):  # as drafts before 2020 write a tuple
+        first, keyword = array["items"], "additionalItems"
+    else:
+        first, keyword = array.get("prefixItems", []), "items"
+    has_room = len(first) != array.get("maxItems")
+    return [*first, array.get(keyword, has_room)]

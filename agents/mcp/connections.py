@@ -1,6 +1,7 @@
 """How calls reach a server: one shared process over stdio, and a session for each call over HTTP."""
 
 import asyncio
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
@@ -12,14 +13,21 @@ import anyio
 import httpx2
 from mcp import StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_mcp_header_map
 
 from counterfoil.agents.context import ToolContext
-from counterfoil.agents.errors import NotConnected
-from counterfoil.agents.mcp.link import Link, Transport, logger
+from counterfoil.agents.errors import NotConnected, ToolError
+from counterfoil.agents.mcp.link import Link, Throttled, Transport, logger
 from counterfoil.agents.mcp.tools import RemoteTool
+from counterfoil.agents.retry_after import retry_after
 
 MAX_EVENT_BYTES = 32 * 2**20
 """Far above Limits.max_result_bytes, which counts only the declared fields."""
+
+THROTTLED_WAITS_SECONDS = (0.5, 1.0, 2.0)
+"""The wait before each further try after a 429, unless the server names one."""
+MAX_THROTTLED_SECONDS = 30.0
+BUSY = "The tool's service is busy, so the call did not run. Try again later."
 
 
 class Connection(ABC):
@@ -122,7 +130,7 @@ class Http(Connection):
         self._tls = httpx2.create_ssl_context()
 
     async def start(self) -> tuple[list[types.Tool] | None, str]:
-        link = self._connect(None, listing=True)
+        link = self._connect(None, {}, listing=True)
         tools = link.tools if await link.usable() else None
         link.close()
         return tools, link.failure
@@ -130,29 +138,56 @@ class Http(Connection):
     async def send(
         self, tool: RemoteTool, arguments: dict[str, Any], ctx: ToolContext
     ) -> types.CallToolResult:
-        link = self._connect(None if self._audience is None else ctx.token(self._audience), listing=False)
+        # A timeout during a wait would make the outcome unknown, so the waits take half of it at most.
+        seconds_left = min(MAX_THROTTLED_SECONDS, (tool.timeout or math.inf) / 2)
+        for usual_wait in (*THROTTLED_WAITS_SECONDS, None):
+            try:
+                return await self._send_once(tool, arguments, ctx)
+            except Throttled as throttled:
+                asked_wait = throttled.retry_after
+            if usual_wait is None:
+                break
+            wait = usual_wait if asked_wait is None else asked_wait
+            if wait > seconds_left:
+                break
+            seconds_left -= wait
+            await asyncio.sleep(wait)
+        raise ToolError(BUSY, 429)
+
+    async def _send_once(
+        self, tool: RemoteTool, arguments: dict[str, Any], ctx: ToolContext
+    ) -> types.CallToolResult:
+        token = None if self._audience is None else ctx.token(self._audience)
+        link = self._connect(token, _argument_headers(tool.listed, arguments), listing=False)
         try:
             return await link.call(tool, arguments)
         finally:
             link.close()
 
-    def _connect(self, token: str | None, *, listing: bool) -> Link:
+    def _connect(self, token: str | None, call_headers: Mapping[str, str], *, listing: bool) -> Link:
         headers = httpx2.Headers(self._headers)
         if token is not None:
             headers["Authorization"] = f"Bearer {token}"
         secret = headers.get("Authorization", "").rpartition(" ")[2]
-        return self._open(partial(self._transport, headers), listing=listing, secret=secret)
+        return self._open(partial(self._transport, headers, call_headers), listing=listing, secret=secret)
 
     @asynccontextmanager
-    async def _transport(self, headers: httpx2.Headers, link: Link) -> AsyncIterator[Any]:
+    async def _transport(
+        self, headers: httpx2.Headers, call_headers: Mapping[str, str], link: Link
+    ) -> AsyncIterator[Any]:
         # The SDK reports every failed status alike, but a refused call differs from a lost one.
         async def sending(request: httpx2.Request) -> None:
             if request.method == "POST":
                 link.status = None
+            if await _is_call(request):
+                link.calls_taken += 1
+                request.headers.update(call_headers)
 
         async def answered(response: httpx2.Response) -> None:
             if response.request.method == "POST":
-                link.status = response.status_code
+                link.status, link.retry_after = response.status_code, retry_after(response.headers)
+            if (response.status_code == 429 or response.is_redirect) and await _is_call(response.request):
+                link.calls_taken -= 1
 
         async with (
             httpx2.AsyncClient(
@@ -169,3 +204,18 @@ class Http(Connection):
             ) as streams,
         ):
             yield streams
+
+
+async def _is_call(request: httpx2.Request) -> bool:
+    """Mistaking another request for a call can only keep a throttled call from being tried again."""
+    return request.method == "POST" and b'"tools/call"' in await request.aread()
+
+
+def _argument_headers(listed: types.Tool, arguments: dict[str, Any]) -> dict[str, str]:
+    """The headers for arguments marked `x-mcp-header`.
+
+    The SDK adds them only for tools that it has listed in the same session, and a call's session lists none.
+    """
+    if find_invalid_x_mcp_header(listed.input_schema) is not None:
+        return {}
+    return mcp_param_headers(x_mcp_header_map(listed.input_schema), arguments)

@@ -30,11 +30,22 @@ logger = logging.getLogger("counterfoil.mcp")
 Transport = Callable[["Link"], AbstractAsyncContextManager[Any]]
 
 
+class Throttled(Exception):
+    """The server answered 429, and the call is known not to have run."""
+
+    def __init__(self, retry_after: float | None) -> None:
+        self.retry_after = retry_after
+
+
 class Link:
     def __init__(self, transport: Transport, seconds: float, *, listing: bool, secret: str = "") -> None:
         self.tools: list[types.Tool] = []
         self.status: int | None = None
         """Over HTTP, that of the latest answer."""
+        self.retry_after: float | None = None
+        """Over HTTP, the seconds that the latest answer asked to wait."""
+        self.calls_taken = 0
+        """Over HTTP, the requests for a call that were sent and not turned away."""
         self._seconds, self._secret = seconds, secret
         self._cause = "it closed the connection"
         self._client: Client | None = None
@@ -101,13 +112,19 @@ class Link:
         logger.warning("The call of %s failed: %s.", tool.name, cause)
         if refusal := self._refusal():
             raise refusal
-        never_ran = code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND) or 400 <= (self.status or 0) < 500
+        # A 429 that gets here answered a later request, after the server had taken the call.
+        was_rejected = 400 <= (self.status or 0) < 500 and self.status != 429
+        never_ran = was_rejected or code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
         if not never_ran and not tool.read_only:
             raise ToolError(UNKNOWN, 504)
         raise NotConnected() if lost else RuntimeError(cause)
 
-    def _refusal(self) -> ToolError | None:
-        return ToolError("The tool's service refused this call.", 403) if self.status in (401, 403) else None
+    def _refusal(self) -> Exception | None:
+        if self.status in (401, 403):
+            return ToolError("The tool's service refused this call.", 403)
+        if self.status == 429 and not self.calls_taken:
+            return Throttled(self.retry_after)
+        return None
 
     def _describe(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):

@@ -54,6 +54,7 @@ class _Server(ToolSource):
             return
         require("mcp", "mcp")
         require("jsonschema", "mcp")
+        require("regress", "mcp")
         connection = self._connection()
         try:
             with defining(f"MCP server {self._label!r}"):

@@ -1,19 +1,20 @@
 """One of a server's tools: how it is declared, and what of its answer reaches the model."""
 
-import json
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from pydantic_core import from_json
-
 from counterfoil.agents.access import Approval, Related, Requires, each
-from counterfoil.agents.arguments import explain
+from counterfoil.agents.arguments import bad_arguments, problems
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import NotConnected, ToolError, defining
-from counterfoil.agents.results import Result
+from counterfoil.agents.leniency import EXACT_BELOW
+from counterfoil.agents.mcp.content import data_of, text_of, texts_of
+from counterfoil.agents.results import UNLIMITED, Result, ResultLimits
 from counterfoil.agents.specs import template_fields
+from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.tools import Interface, Tool
 from counterfoil.agents.values import Unfit, plain
 
@@ -45,6 +46,7 @@ class MCPTool:
     timeout: float | timedelta | None = None
     show_errors: bool = True
     """Whether the model reads the text of a result that the server marks as an error."""
+    open_keys: bool = False
 
 
 class _Taken(Tool):
@@ -58,10 +60,11 @@ class _Taken(Tool):
             idempotent=declared.idempotent,
             approval=declared.approval,
             timeout=declared.timeout,
+            open_keys=declared.open_keys,
         )
         self._declared = declared
         with defining(f"Tool {self.name!r}"):
-            self._result = Result(declared.returns)
+            self._result = Result(declared.returns, declared.open_keys)
 
     def _ids(self) -> list[str]:
         """The arguments that name objects."""
@@ -90,9 +93,9 @@ class AbsentTool(_Taken):
     def coerce(self, arguments: dict[str, Any]) -> dict[str, Any]:
         ids = {name: arguments.get(name) for name in self._ids()}
         try:
-            return {name: plain(value, (name,)) for name, value in ids.items()}
+            return dict(plain(ids))
         except Unfit as error:
-            raise ToolError(f"Fix the arguments and call again. {explain(error)}") from None
+            raise bad_arguments(problems(error)) from None
 
     async def invoke(self, frozen: dict[str, Any], ctx: ToolContext) -> None:
         raise NotConnected
@@ -128,16 +131,15 @@ class RemoteTool(_Taken):
             value = frozen.get(name)
             for item in value if isinstance(value, list) else [value]:
                 # The server would cut 7.5 to 7, and round a longer number to its neighbour.
-                if isinstance(item, float) or (isinstance(item, int) and abs(item) >= 2**53):
-                    problem = "Input should be a whole number below 2^53"
-                    raise ToolError(f"Fix the arguments and call again. {name!r}: {problem}.")
+                if isinstance(item, float) or (isinstance(item, int) and abs(item) >= EXACT_BELOW):
+                    raise bad_arguments([f"{name!r}: Input should be a whole number below 2^53"])
         return frozen
 
     async def invoke(self, frozen: dict[str, Any], ctx: ToolContext) -> "types.CallToolResult":
         result = await self._send(self, frozen, ctx)
         if not result.is_error:
             return result
-        said = _text(result)
+        said = text_of(result)
         if not self._declared.show_errors:
             raise RuntimeError(f"The server reported an error: {said}")
         if len(said) > MAX_ERROR_CHARACTERS:
@@ -145,27 +147,10 @@ class RemoteTool(_Taken):
             said = " ".join([*said[:MAX_ERROR_CHARACTERS].split()[:-1], "[...]"])
         raise ToolError(said or "The tool reported an error.")
 
-    def project(self, value: "types.CallToolResult") -> Any:
-        if self._declared.returns is str:
-            return self._result.project(_text(value))
-        data = value.structured_content
-        if data is None:
-            try:
-                data = from_json(_text(value))
-            except ValueError:
-                raise TypeError("The result is not JSON. To pass text on, declare returns=str.") from None
-        # The Python SDK wraps whatever is not an object in this way.
-        is_wrapped = isinstance(data, dict) and data.keys() == {"result"}
-        if is_wrapped and not any(path.split(".")[0] == "result" for path in self._result.fields):
-            data = data["result"]
-        return self._result.project(data)
+    def project(self, value: "types.CallToolResult", limits: ResultLimits = UNLIMITED) -> Any:
+        return self._result.project(data_of(value, self._declared.returns, self._result), limits)
 
-
-def _text(result: "types.CallToolResult") -> str:
-    if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    parts = []
-    for block in result.content:
-        text = getattr(block.resource if block.type == "resource" else block, "text", None)
-        parts.append(f"[{block.type} left out]" if text is None else text)
-    return "\n".join(parts)
+    async def project_on_loop(self, value: "types.CallToolResult", limits: ResultLimits = UNLIMITED) -> Any:
+        read = partial(data_of, value, self._declared.returns, self._result)
+        data = await in_thread_if_large(sum(map(len, texts_of(value))), read)
+        return await self._result.project_on_loop(data, limits)

@@ -1,24 +1,43 @@
 """Reading the arguments that a model sent. Each refusal is a ToolError that tells it what to fix."""
 
-import json
 from typing import Any
 
 from pydantic import ValidationError
 
-from counterfoil.agents.arguments import explain
+from counterfoil.agents.arguments import bad_arguments, problems
 from counterfoil.agents.errors import ToolError
+from counterfoil.agents.leniency import forgive, read_json
+from counterfoil.agents.places import Place
+from counterfoil.agents.values import nests_deeper
+from counterfoil.credentials.subschemas import within
 from counterfoil.orchestrator.core.delegation import asked_scope
-from counterfoil.orchestrator.log.codec import nests_deeper
+
+_ANY_ARGUMENTS = Place([{"type": ["object", "null"]}], within({}))
+_DELEGATION = Place(
+    [
+        {
+            "properties": {
+                "tools": {"type": "array"},
+                "arguments": {"type": "object"},
+                "totals": {"type": "object"},
+            }
+        }
+    ],
+    within({}),
+)
 
 
 def parse(raw: str, max_nesting: int) -> dict[str, Any]:
     too_deep = ToolError(f"The arguments may be nested at most {max_nesting} deep.")
     try:
-        sent = json.loads(raw) if raw.strip() else {}
+        sent = read_json(raw) if raw.strip() else None
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise ToolError(f"The arguments are not valid JSON ({error}). Send one JSON object.") from None
+    sent = forgive(sent, _ANY_ARGUMENTS)
+    if sent is None:
+        return {}
     if not isinstance(sent, dict):
         raise ToolError("Send the arguments as one JSON object, with each under its name.")
     if nests_deeper(sent, max_nesting):
@@ -29,9 +48,10 @@ def parse(raw: str, max_nesting: int) -> dict[str, Any]:
 def freeze_delegation(sent: dict[str, Any]) -> dict[str, Any]:
     for name in ("agent", "task"):
         if not isinstance(sent.get(name), str) or not sent[name].strip():
-            raise ToolError(f"Fix the arguments and call again. {name!r}: give it as text.")
+            raise bad_arguments([f"{name!r}: give it as text"])
+    given = {name: value for name, value in sent.items() if value is not None}
     try:
-        scope = asked_scope({name: value for name, value in sent.items() if value is not None})
+        scope = asked_scope(forgive(given, _DELEGATION))
     except ValidationError as error:
-        raise ToolError(f"Fix the arguments and call again. {explain(error)}") from None
+        raise bad_arguments(problems(error)) from None
     return {"agent": sent["agent"], "task": sent["task"], **scope.model_dump(mode="json")}

@@ -1,7 +1,7 @@
 import itertools
 import json
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
@@ -17,6 +17,7 @@ from pydantic import (
     Field,
     JsonValue,
     RootModel,
+    StrictInt,
     field_serializer,
     field_validator,
 )
@@ -79,6 +80,20 @@ ACCEPTED = [
     (int, 12345.0, 12345),
     (str, 12345, "12345"),
     (list[str], [12345.0, "a"], ["12345", "a"]),
+    (list[str], '["a"]', ["a"]),
+    (list[int] | None, ' ["1", 2]\n', [1, 2]),
+    (list[Card], ['{"kind": "card", "amount": "1"}'], [Card(kind="card", amount=1)]),
+    (Box[str], {"items": "[7]"}, Box(["7"])),
+    (dict[str, str], '{"zip": 10115}', {"zip": "10115"}),
+    (Line, {"quantity": 1, "price": None, "parts": None}, Line(quantity=1)),
+    (Span, {"start": "2025-03-01", "end": None}, {"start": date(2025, 3, 1)}),
+    (Literal[1, 2], "2", 2),
+    (int | None, "null", None),
+    (str, '["a"]', '["a"]'),
+    (str | None, "null", "null"),
+    (list[str] | str, '["a"]', '["a"]'),
+    (Any, "[1]", "[1]"),
+    (timedelta, 60, timedelta(minutes=1)),
     (float, "1.5", 1.5),
     (bool, "true", True),
     (Decimal, 0.1, Decimal("0.1")),
@@ -114,6 +129,13 @@ REFUSED = [
     (Decimal, "1e999999999", "'value': Input should be a finite number"),
     (list[int], [1, True], "'value.1': Input should be a number"),
     (set[int | str], ["a", True], "'value.1': Input should be a number"),
+    (list[str], "a", "'value': Input should be a valid array"),
+    (list[str], '["a"', "'value': Input should be a valid array"),
+    (list[str], "['a']", "'value': Input should be a valid array"),
+    (list[float], "[NaN]", "'value.0': Input should be a finite number"),
+    (list[int], [1, None], "'value.1': Input should be a valid integer"),
+    (Line, {"quantity": None}, "'value.quantity': Input should be a valid integer"),
+    (StrictInt, "7", "'value': Input should be a valid integer"),
     (date, "soon", "'value': Input should be a valid date"),
     (datetime, 20250301, "'value': Input should be in ISO 8601 form"),
     (Leave, "holiday", "'value': Input should be 'annual' or 'sick'"),

@@ -230,7 +230,9 @@ async def test_the_model_is_shown_the_docstring_and_a_compact_schema(docstring):
 
     find.__doc__ = docstring
     definition = (await shown(tool(public=True)(find)))["find"]
-    assert definition.description == "Find one.\n\nOr none."
+    assert definition.description.startswith("Find one.\n\nOr none.")
+    assert "Whose" not in definition.description
+    assert ("Text." in definition.description) == ("Text." in docstring)
     assert definition.parameters == {
         "type": "object",
         "properties": {

@@ -1,6 +1,6 @@
 from datetime import date
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pytest
 from pydantic import AfterValidator, BaseModel
@@ -61,3 +61,45 @@ async def test_an_answer_is_validated_once():
         cents: Annotated[int, AfterValidator(lambda value: value * 100)]
 
     assert (await run(agent(turns=['{"cents": 2}'], output=Price))).output.cents == 200
+
+
+class Flight(BaseModel):
+    price: int
+
+
+class NoFlight(BaseModel):
+    reason: str = ""
+
+
+class Trip(BaseModel):
+    legs: list[Flight | NoFlight]
+
+
+@pytest.mark.parametrize("bad", ['{"price": "cheap"}', '{"price": "cheap", "reason": "x"}', '{"cost": 90}'])
+async def test_a_bad_answer_does_not_pass_as_the_class_that_requires_nothing(bad):
+    clerk = agent(turns=[bad, '{"price": 90}'], output=Flight | NoFlight)
+    assert (await run(clerk)).output == Flight(price=90)
+    assert "Flight.price" in clerk.model.requests[-1].messages[-1].content
+    clerk = agent(turns=[f'{{"legs": [{{}}, {bad}]}}', '{"legs": [{"price": 90}]}'], output=Trip)
+    assert (await run(clerk)).output == Trip(legs=[Flight(price=90)])
+
+
+@pytest.mark.parametrize("text", ["{}", '{"reason": "", "aside": 1}', '{"price": null, "reason": ""}'])
+async def test_the_class_that_requires_nothing_can_still_be_meant(text):
+    assert (await run(agent(turns=[text], output=Flight | NoFlight))).output == NoFlight()
+
+
+async def test_a_tag_settles_the_class_whatever_else_is_dropped():
+    class Found(Flight):
+        kind: Literal["found"]
+
+    class Missing(BaseModel):
+        kind: Literal["missing"]
+
+    clerk = agent(turns=['{"kind": "missing", "price": 0}'], output=Found | Missing)
+    assert (await run(clerk)).output == Missing(kind="missing")
+
+
+async def test_an_answer_is_forgiven_what_arguments_are():
+    clerk = agent(turns=['{"legs": "[{\\"reason\\": \\"a\nb\\"}, {\\"reason\\": null}]"}'], output=Trip)
+    assert (await run(clerk)).output == Trip(legs=[NoFlight(reason="a\nb"), NoFlight()])

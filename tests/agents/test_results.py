@@ -1,11 +1,21 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 from types import SimpleNamespace
+from typing import Any
 
 import pytest
 import sqlmodel
-from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, computed_field, field_serializer
+from pydantic import (
+    Base64Bytes,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializeAsAny,
+    computed_field,
+    field_serializer,
+)
 from sqlalchemy import ForeignKey, create_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, registry, relationship
 from typing_extensions import TypedDict
@@ -192,6 +202,56 @@ async def test_a_result_that_does_not_fit_is_a_500_and_is_quoted_nowhere(caplog)
     assert outcomes(results) == [500] * 3
     assert "'name': Field required" in caplog.text
     assert PHONE not in repr(results) + repr(run.events) + caplog.text
+
+
+async def test_open_keys_allow_a_dict_of_plain_values_and_nothing_more():
+    class Hotel(BaseModel):
+        prices: dict[str, list[float]]
+        guests: dict[str, Person | int]
+
+    hotel = {"prices": {"May": [90.0]}, "guests": {"a": {"name": "Ann", "phone": PHONE}}, "phone": PHONE}
+    ratings = tool(public=True, name="ratings", returns=dict[str, float], open_keys=True)(lambda: {"Ritz": 4})
+    details = tool(public=True, name="details", returns=Hotel, open_keys=True)(lambda: hotel)
+    results, _ = await attempt([ratings, details], [call(ratings), call(details)])
+    assert outcomes(results) == [{"Ritz": 4}, {"prices": {"May": [90]}, "guests": {"a": {"name": "Ann"}}}]
+    assert ratings.spec().open_keys
+
+    closed = tool(public=True, name="t", returns=Hotel)(lambda: hotel)
+    assert "open_keys=True" in await refusal(agent(closed))
+    anything = tool(public=True, name="t", returns=dict[str, Any], open_keys=True)(lambda: hotel)
+    assert "no declared fields" in await refusal(agent(anything))
+
+
+class Scan(BaseModel):
+    image: bytes
+
+
+@pytest.mark.parametrize("declared", [bytes, Sequence[bytes], list[Scan] | None])
+async def test_a_result_that_is_declared_as_bytes_is_refused_at_start_up(declared):
+    assert "holds bytes" in await refusal(agent(tool(public=True, name="t", returns=declared)(lambda: b"")))
+
+
+async def test_bytes_that_the_declaration_encodes_may_leave():
+    class Encoded(Scan, ser_json_bytes="base64"):
+        pass
+
+    class Hex(Scan):
+        @field_serializer("image")
+        def as_hex(self, image):
+            return image.hex()
+
+    results, _ = await returning(
+        (Encoded, {"image": b"\xff"}), (Hex, {"image": b"\xff"}), (Base64Bytes, b"/w==")
+    )
+    assert outcomes(results) == [{"image": "_w=="}, {"image": "ff"}, "/w=="]
+
+
+async def test_the_model_hears_that_a_call_ran_when_its_result_has_no_json_form():
+    results, _ = await returning(
+        (str, b"\xff"), (Person, Person.model_construct(name=object())), (int, 10**5000)
+    )
+    assert outcomes(results) == [500] * 3
+    assert all("The call ran" in result["message"] for result in results)
 
 
 async def test_the_model_reads_a_tool_error_and_the_operator_reads_any_other(caplog):

@@ -72,6 +72,7 @@ async def test_clashing_and_unusable_names_are_refused_until_renamed(folder):
         ([listed("other")], "no tool 'read'. Its tools are: 'other'"),
         ([listed("read"), listed("read", {})], "two different tools"),
         ([listed("read", {"n": {"type": "whole"}})], "schema is not valid"),
+        ([listed("read", {"n": {"pattern": "("}})], "schema is not valid"),
         ([listed("read", {"n": {"$ref": "other.json"}})], "outside itself"),
         ([listed("read", {"n": {"$ref": "#/$defs/gone"}})], "outside itself"),
         ([listed("read", {}, anyOf=[{"required": ["n"]}])], "doesn't list its arguments"),

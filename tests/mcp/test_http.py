@@ -14,15 +14,18 @@ from starlette.responses import Response
 from counterfoil.agents import DefinitionError
 from counterfoil.agents.mcp import HttpServer
 from counterfoil.credentials import Principal, Verifier
-from tests.mcp.support import attempt, listed, orchestrator, take
+from tests.mcp.support import OBEYING, attempt, listed, orchestrator, take
 
 pytestmark = pytest.mark.anyio
+
+IN_REGION = OBEYING | {"region": {"type": "string", "x-mcp-header": "Region"}}
 
 
 class Service:
     def __init__(self, sessions):
         self.sessions, self.port = sessions, 0
         self.requests, self.calls, self.statuses = [], [], {}
+        self.throttles, self.methods = [], []
         self.together = asyncio.Barrier(1)
         self.hung, self.released = asyncio.Event(), asyncio.Event()
 
@@ -31,7 +34,7 @@ class Service:
         return HttpServer(f"http://127.0.0.1:{self.port}/mcp", audience=audience, tools=tools, **options)
 
     async def list_tools(self, ctx, params):
-        return types.ListToolsResult.model_validate({"tools": [listed("read"), listed("write")]})
+        return types.ListToolsResult.model_validate({"tools": [listed("read"), listed("write", IN_REGION)]})
 
     async def call_tool(self, ctx, params):
         token = ctx.request.headers.get("authorization", "").removeprefix("Bearer ")
@@ -54,6 +57,10 @@ class Service:
         while first[-1].get("more_body"):
             first.append(await receive())
         method = json.loads(b"".join(part.get("body", b"") for part in first) or "{}").get("method")
+        self.methods.append(method)
+        if self.throttles and method == self.throttles[0][0]:
+            _, headers = self.throttles.pop(0)
+            return await Response(status_code=429, headers=headers)(scope, receive, send)
         if status := 400 if self.sessions and method == "server/discover" else self.statuses.get(method):
             return await Response(status_code=status)(scope, receive, send)
 
@@ -128,7 +135,7 @@ async def test_without_an_audience_only_the_given_credential_is_sent(service):
 
 
 async def test_a_refused_call_differs_from_a_lost_one(service):
-    cases = [(401, "write", 403), (429, "write", 500), (502, "write", 504), (503, "read", 501)]
+    cases = [(401, "write", 403), (400, "write", 500), (502, "write", 504), (503, "read", 501)]
     async with orchestrator(service.declared()) as app:
         for status, tool, code in cases:
             service.statuses = {"tools/call": status}
@@ -136,6 +143,33 @@ async def test_a_refused_call_differs_from_a_lost_one(service):
         for status, code in [(403, 403), (503, 501)]:
             service.statuses = {"server/discover": status, "initialize": status}
             assert (await attempt(app, "write"))[1]["code"] == code
+
+
+async def test_a_throttled_call_is_sent_again_and_runs_once(service):
+    handshake = "initialize" if service.sessions else "server/discover"
+    async with orchestrator(service.declared()) as app:
+        past = {"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}
+        service.throttles = [(handshake, {"Retry-After": "0"}), ("tools/call", past), ("tools/call", past)]
+        _, seen = await attempt(app, "write")
+    assert (seen["status"], service.throttles, len(service.calls)) == ("SUCCESS", [], 1)
+
+
+@pytest.mark.parametrize(("wait", "tries"), [("0", 4), ("3600", 1)])
+async def test_a_server_that_stays_busy_is_given_up_on_with_a_known_outcome(service, wait, tries):
+    service.throttles = [("tools/call", {"Retry-After": wait})] * 10
+    async with orchestrator(service.declared()) as app:
+        run, seen = await attempt(app, "write")
+    assert (seen["code"], run.unknown, service.methods.count("tools/call")) == (429, [], tries)
+    assert "did not run" in seen["message"]
+
+
+async def test_an_argument_marked_as_a_header_is_there_on_the_first_try(service):
+    async with orchestrator(service.declared()) as app:
+        _, seen = await attempt(app, "write", region="Zürich")
+    sent = zip(service.methods, service.requests, strict=True)
+    marked = [(method, h["mcp-param-region"]) for method, h in sent if "mcp-param-region" in h]
+    assert (seen["status"], marked) == ("SUCCESS", [("tools/call", "=?base64?WsO8cmljaA==?=")])
+    assert service.methods.count("tools/call") == service.methods.count("tools/list") == 1
 
 
 async def test_a_listing_that_is_refused_stops_start_up(service):

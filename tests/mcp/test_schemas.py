@@ -66,3 +66,37 @@ async def test_a_long_list_of_objects_is_checked_for_repeats(folder):
         ends = ({"a": True, "b": None}, {"b": None, "a": 1.0})
         codes = [(await attempt(app, "read", rows=[*rows, end]))[1].get("code") for end in ends]
     assert codes == [None, 400]
+
+
+LETTERS = r"^\p{L}+$"
+KEYWORDS = [
+    ({"pattern": LETTERS}, "Zoë", "Zo3"),
+    ({"pattern": r"^\d+$"}, "12", "12\n"),
+    ({"pattern": r"^(?<year>\d{4})$"}, "2030", "٢٠٣٠"),
+    ({"pattern": r"^[\p{L}\_\-]+$"}, "é_-", "p{L}"),
+    ({"pattern": r"^[\w-.]+$"}, "a-b.c", "a b"),
+    ({"pattern": r"\A(?P<word>a+)\Z"}, "aa", "aaZ"),
+    ({"patternProperties": {LETTERS: NUMBER}}, {"é": 1, "1": "x"}, {"é": "x"}),
+    ({"patternProperties": {LETTERS: {}}, "additionalProperties": False}, {"é": 1}, {"1": 1}),
+    ({"propertyNames": {"pattern": LETTERS}}, {"é": 1}, {"1": 1}),
+    ({"multipleOf": 0.01}, 19.99, 19.995),
+    ({"multipleOf": 0.1}, 0.3, 0.30000000000000004),
+    ({"multipleOf": 5}, 10**30, 10**30 + 1),
+]
+
+
+async def test_patterns_are_javascripts_and_multiples_are_decimal(folder):
+    folder.lists(listed("read", {f"a{n}": schema for n, (schema, _, _) in enumerate(KEYWORDS)}))
+    async with orchestrator(folder.server(take("read"))) as app:
+        for n, (schema, *values) in enumerate(KEYWORDS):
+            codes = [(await attempt(app, "read", **{f"a{n}": value}))[1].get("code") for value in values]
+            assert codes == [None, 400], schema
+
+
+async def test_a_value_that_is_valid_as_it_stands_is_not_changed(folder):
+    branches = [{"type": "object", "properties": {"n": NUMBER}}, {"type": "object", "required": ["raw"]}]
+    folder.lists(listed("read", {"query": {"anyOf": branches}}))
+    async with orchestrator(folder.server(take("read"))) as app:
+        for query in ({"n": "7", "raw": True}, {"n": "7"}):
+            await attempt(app, "read", query=query)
+    assert [params["arguments"]["query"]["n"] for params in folder.got("tools/call")] == ["7", 7]

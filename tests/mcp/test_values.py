@@ -56,6 +56,11 @@ async def test_the_server_gets_the_coerced_values_that_were_checked(folder):
         ({"name": 7, "amount": "4.5", "deep": "False"}, {"name": "7", "amount": 4.5, "deep": False}),
         ({"paths": [1, "a"], "either": "7"}, {"paths": ["1", "a"], "either": "7"}),
         ({"id": None, "name": None, "limit": None}, {"name": None}),
+        ({"paths": '["a", 1]', "tree": '{"size": "2"}'}, {"paths": ["a", "1"], "tree": {"size": 2}}),
+        (
+            {"name": '["a"]', "tree": {"size": None, "other": None}},
+            {"name": '["a"]', "tree": {"other": None}},
+        ),
         ({"tree": {"below": [{"size": "2"}]}}, {"tree": {"below": [{"size": 2}]}}),
     ]
     async with orchestrator(folder.server(take("search"))) as app:
@@ -112,6 +117,15 @@ MIXED = [
         (Order, {"content": [text("555-0100")], "structuredContent": ROW}, {"order_id": 7}),
         (Order, {"content": [text(json.dumps(ROW))]}, {"order_id": 7}),
         (list[Order], {"content": [], "structuredContent": {"result": [ROW]}}, [{"order_id": 7}]),
+        (list[Order], {"content": [text(json.dumps(ROW))] * 2}, [{"order_id": 7}] * 2),
+        (list[Order], {"content": [text(json.dumps(ROW))]}, [{"order_id": 7}]),
+        (list[Order], {"content": [text(json.dumps([ROW]))]}, [{"order_id": 7}]),
+        (list[Order], {"content": []}, []),
+        (list[str], {"content": [text("a\nb"), text("7")]}, ["a\nb", "7"]),
+        (list[str], {"content": [text("7")]}, ["7"]),
+        (list[int], {"content": [text("7"), text("8")]}, [7, 8]),
+        (list[Order], {"content": [text(json.dumps(ROW)), text("Call 555-0100")]}, None),
+        (Order, {"content": [text(json.dumps(ROW))] * 2}, None),
         (str, {"content": MIXED}, "One\n[image left out]\nTwo"),
         (Order, {"content": [text("Call 555-0100")]}, None),
         (Order, {"content": [], "structuredContent": {"order_id": "555-0100"}}, None),
@@ -120,8 +134,15 @@ MIXED = [
 async def test_only_declared_fields_reach_the_model_or_the_log(folder, returns, result, expected):
     async with orchestrator(folder.server(take("read", returns=returns))) as app:
         run, seen = await attempt(app, "read", result=result)
-    assert (seen.get("result"), seen.get("code")) == (expected, None if expected else 500)
+    assert (seen.get("result"), seen.get("code")) == (expected, 500 if expected is None else None)
     assert "555-0100" not in run.output + run.calls[0].detail
+
+
+async def test_a_servers_result_may_have_open_keys(folder):
+    declared = take("read", returns=dict[str, float], open_keys=True)
+    async with orchestrator(folder.server(declared)) as app:
+        _, seen = await attempt(app, "read", result={"content": [], "structuredContent": {"Ritz": 4.5}})
+    assert seen["result"] == {"Ritz": 4.5}
 
 
 async def test_an_error_result_is_shown_cut_short_or_kept_for_the_operator(folder):

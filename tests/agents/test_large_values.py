@@ -1,0 +1,123 @@
+"""Results past the limit are refused before they are validated, and large legal ones leave the loop free."""
+
+import itertools
+import json
+import threading
+from types import SimpleNamespace
+from typing import Annotated
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import AfterValidator, BaseModel, Field, RootModel
+
+from counterfoil.agents import tool
+from counterfoil.agents.results import ResultLimits, TooLarge
+
+pytestmark = pytest.mark.anyio
+
+LIMITS = ResultLimits(max_bytes=1_000, max_nesting=8)
+
+
+class Row(BaseModel):
+    name: str
+
+
+class Page(BaseModel):
+    rows: list[Row] = Field(alias="Rows")
+
+
+class Unread:
+    """Validating it would raise another error than TooLarge."""
+
+    @property
+    def name(self):
+        raise AssertionError("it was read")
+
+
+def returning(declared):
+    return tool(public=True, name="get", returns=declared)(lambda: None)
+
+
+MANY = [Unread()] * 100
+
+
+@pytest.mark.parametrize(
+    ("declared", "make"),
+    [
+        (list[Row], lambda: MANY),
+        (list[Row], lambda: itertools.repeat(Unread())),
+        (list[list[Row]], lambda: [[Unread()] * 10] * 10),
+        (dict[str, Row], lambda: dict(enumerate(MANY))),
+        (Page, lambda: {"Rows": MANY}),
+        (Page | None, lambda: SimpleNamespace(rows=MANY)),
+        (RootModel[list[Row]], lambda: RootModel[list[Row]].model_construct(MANY)),
+        (Annotated[list[Row], AfterValidator(list)], lambda: MANY * 10),
+        (list[int], lambda: range(10**12)),
+        (list[str], lambda: ["x" * 10**8] * 300),
+    ],
+)
+async def test_a_result_past_the_limit_is_refused_without_being_read(declared, make):
+    with pytest.raises(TooLarge, match="more than 1000 bytes"):
+        returning(declared).project(make(), LIMITS)
+    with pytest.raises(TooLarge, match="more than 1000 bytes"):
+        await returning(declared).project_on_loop(make(), LIMITS)
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "wanted"),
+    [
+        (Row, {"name": "a", "history": MANY * 100, "text": "x" * 10_000}, {"name": "a"}),
+        (Annotated[str, AfterValidator(lambda text: text[:1])], "x" * 100_000, "x"),
+        (Annotated[list[Row], AfterValidator(lambda rows: rows[:1])], [{"name": "a"}] * 500, [{"name": "a"}]),
+        (set[int], [1] * 1_000, [1]),
+    ],
+    ids=["undeclared", "cut text", "cut list", "set"],
+)
+def test_a_large_value_whose_declared_part_is_small_passes(declared, value, wanted):
+    assert returning(declared).project(value, LIMITS) == wanted
+
+
+class Tree(BaseModel):
+    a: int = 0
+    below: list["Tree | Row | None"] = []
+
+
+TREES = st.recursive(
+    st.none() | st.fixed_dictionaries({"name": st.text(max_size=2)}),
+    lambda inner: st.fixed_dictionaries({"below": st.lists(inner, max_size=4)}),
+    max_leaves=12,
+)
+
+
+@settings(max_examples=50)
+@given(st.lists(TREES, max_size=5))
+def test_the_limit_on_bytes_is_exact(value):
+    get = returning(list[Tree | Row | None])
+    whole = get.project(value)
+    size = len(json.dumps(whole, ensure_ascii=False).encode())
+    assert get.project(value, ResultLimits(size)) == whole
+    with pytest.raises(TooLarge):
+        get.project(value, ResultLimits(size - 1))
+
+
+def test_a_result_that_is_nested_too_deeply_names_that_limit():
+    value = {}
+    for _ in range(4):
+        value = {"below": [value]}
+    with pytest.raises(TooLarge, match="more than 8 deep") as caught:
+        returning(Tree).project(value, LIMITS)
+    assert caught.value.limit == "max_nesting"
+
+
+@pytest.mark.parametrize(("count", "on_loop"), [(10, True), (5_000, False)])
+async def test_only_a_large_result_is_validated_off_the_event_loop(count, on_loop):
+    threads = []
+
+    def note(rows):
+        threads.append(threading.current_thread())
+        return rows
+
+    rows = [{"name": "a"}] * count
+    assert await returning(Annotated[list[Row], AfterValidator(note)]).project_on_loop(rows) == rows
+    assert [thread is threading.current_thread() for thread in threads] == [on_loop]
