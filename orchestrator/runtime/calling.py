@@ -1,21 +1,23 @@
 """The two halves of a call that need user code: preparing it for the gate, and running it."""
 
 import asyncio
-import json
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import anyio
 
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import ToolError
+from counterfoil.agents.results import ResultLimits, TooLarge
 from counterfoil.agents.specs import DELEGATE
+from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.tools import Tool
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import CallState, State
-from counterfoil.orchestrator.log.codec import nests_deeper, storable
+from counterfoil.orchestrator.log.codec import storable
 from counterfoil.orchestrator.log.sent import freeze_delegation, parse
 from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.host import is_ours, report
@@ -41,7 +43,7 @@ class Calling:
     async def prepare(self, state: State, call: CallState) -> ev.CallPrepared:
         draft = ev.CallPrepared(call=call.id)
         if call.arguments is None:
-            draft = self._freeze(state, call)
+            draft = await in_thread_if_large(len(call.raw), partial(self._freeze, state, call))
             if draft.arguments is None:
                 return draft
         arguments = call.arguments if draft.arguments is None else draft.arguments
@@ -54,7 +56,7 @@ class Calling:
             frozen = (
                 freeze_delegation(sent)
                 if call.tool == DELEGATE
-                else self._toolkit.tools[call.tool].freeze(sent)
+                else self._toolkit.tools[call.tool].freeze(sent, self._limits.max_nesting)
             )
             return storable(ev.CallPrepared(call=call.id, arguments=frozen), self._redact)
         except ToolError as error:
@@ -91,17 +93,31 @@ class Calling:
         self, tool: Tool, call: CallState, ctx: ToolContext, redact: Callable[[str], str]
     ) -> ev.CallReturned:
         arguments = dict(call.arguments or {})
+        limits = ResultLimits(self._limits.max_result_bytes, self._limits.max_nesting)
+
+        def unreadable(error: Exception) -> ev.CallReturned:
+            if isinstance(error, TooLarge):
+                message, detail = f"{UNREADABLE}: {error}.", f"Limits.{error.limit}"
+            else:
+                message = f"{UNREADABLE}."
+                detail = report(f"The result of {call.tool} doesn't fit in run {ctx.run_id}.", error, redact)
+            return ev.CallReturned(call=call.id, code=500, message=message, detail=detail)
 
         def finish(value: Any) -> ev.CallReturned:
             try:
-                return self._bounded(call, tool.project(value))
+                return ev.CallReturned(call=call.id, result=tool.project(value, limits))
             except Exception as error:
-                cause = report(f"The result of {call.tool} doesn't fit in run {ctx.run_id}.", error, redact)
-                return ev.CallReturned(call=call.id, code=500, message=f"{UNREADABLE}.", detail=cause)
+                return unreadable(error)
+
+        async def finish_on_loop(value: Any) -> ev.CallReturned:
+            try:
+                return ev.CallReturned(call=call.id, result=await tool.project_on_loop(value, limits))
+            except Exception as error:
+                return unreadable(error)
 
         async with self._host.acting(ctx):
             if not tool.blocking:
-                return finish(await tool.invoke(arguments, ctx))
+                return await finish_on_loop(await tool.invoke(arguments, ctx))
             return await anyio.to_thread.run_sync(
                 lambda: finish(tool.invoke(arguments, ctx)),  # an ORM row may load as it is read
                 abandon_on_cancel=True,
@@ -109,16 +125,4 @@ class Calling:
             )
         return ev.CallReturned(
             call=call.id, code=500, message=FAILED, detail="deps swallowed the tool's exception"
-        )
-
-    def _bounded(self, call: CallState, result: Any) -> ev.CallReturned:
-        limits = self._limits
-        if nests_deeper(result, limits.max_nesting):
-            problem, limit = f"it is nested more than {limits.max_nesting} deep", "max_nesting"
-        elif len(json.dumps(result, ensure_ascii=False).encode(errors="replace")) > limits.max_result_bytes:
-            problem, limit = f"it takes more than {limits.max_result_bytes} bytes", "max_result_bytes"
-        else:
-            return ev.CallReturned(call=call.id, result=result)
-        return ev.CallReturned(
-            call=call.id, code=500, message=f"{UNREADABLE}: {problem}.", detail=f"Limits.{limit}"
         )

@@ -77,8 +77,8 @@ async def test_sending_a_list_as_text_does_not_escape_the_limit_on_nesting():
     @tool(public=True)
     def take(rows: list) -> None: ...
 
-    calls = [call(take, rows="[" * depth + "]" * depth) for depth in (20, 150, 700, 100_000)]
-    results, _ = await attempt([take], calls, limits=Limits(max_nesting=100))
+    calls = [call(take, rows="[" * depth + "]" * depth) for depth in (3, 4, 700, 100_000)]
+    results, _ = await attempt([take], calls, limits=Limits(max_nesting=4))
     assert outcomes(results) == [None, 400, 400, 400]
 
 
