@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from counterfoil.relations.changes import Loan, ModelSource, Stored, empty
 from counterfoil.relations.errors import InvalidTuple, quoted
-from counterfoil.relations.graph import Graph
+from counterfoil.relations.planning import Planner
 from counterfoil.relations.reader import Found, Reader
 from counterfoil.relations.snapshot import Snapshot
 from counterfoil.relations.tuples import OBJECT, RELATION, SUBJECT, Terms, kind_of, params_text
@@ -170,7 +170,7 @@ class _Recording:
 class Recorder:
     """Hands out snapshots of a graph, and notes what is read through them."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Planner) -> None:
         self._graph = graph
         self._recordings: dict[int, tuple[ModelSource | None, _Recording]] = {}
 

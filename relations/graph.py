@@ -1,34 +1,28 @@
 """The revisioned graph, in memory."""
 
-import json
 from bisect import bisect_right
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from counterfoil.relations.changes import (
-    MAX_LOAN_DEPTH,
     Change,
     Loan,
     ModelLike,
     ModelSource,
-    compiled,
-    read_model,
 )
 from counterfoil.relations.decision import Decision
-from counterfoil.relations.errors import InvalidRequest, InvalidTuple, LoanRefused, quoted
 from counterfoil.relations.history import History, Revision, Timeline, value_at
 from counterfoil.relations.listing import Listing
-from counterfoil.relations.loans import Inquiry, cascade
-from counterfoil.relations.model import Model
+from counterfoil.relations.planning import Planner, require_revision
 from counterfoil.relations.snapshot import Params, Snapshot
-from counterfoil.relations.tuples import OBJECT, Triple, TupleLike, aware, kind_of, refusal, split
+from counterfoil.relations.tuples import TupleLike, aware
 
 if TYPE_CHECKING:
     import networkx as nx
 
 
-class Graph:
+class Graph(Planner):
     """A model, tuples and loans, with all their past.
 
     Each verb that changes it plans a `Change`, which validates, and then applies it, which returns the
@@ -52,10 +46,7 @@ class Graph:
         head = self._head
         if revision is None:
             return head
-        if type(revision) is not int or not 0 <= revision <= head.revision:
-            raise InvalidRequest(
-                f"there is no revision {quoted(revision)}: they run from 0 to {head.revision}"
-            )
+        require_revision(revision, head.revision)
         if revision == head.revision:
             return head
         return Snapshot(revision, value_at(self._models, revision), Revision(self._history, revision))
@@ -165,97 +156,14 @@ class Graph:
         """Up to `limit` tuples and loans within `radius` edges of a subject or object."""
         return self.at(revision).neighbourhood(name, radius=radius, limit=limit)
 
-    def plan(
-        self,
-        *,
-        model: ModelLike | None = None,
-        write: Iterable[TupleLike] = (),
-        delete: Iterable[TupleLike] = (),
-        now: datetime | None = None,
-    ) -> Change:
-        """Validate a change without making it. With a `model`, the tuples are held to that one."""
-        source = None if model is None else read_model(model)
-        rules = compiled(source) if source else self._head.model
-        written = rules.admit(write)
-        return Change(
-            at=_utc(now),
-            model=source,
-            delete=tuple(dict.fromkeys(self._deletable(rules, item) for item in delete)),
-            write=tuple(
-                (*triple, terms.condition, json.loads(terms.params)) if terms.condition else triple
-                for triple, terms in written.items()
-            ),
-        )
+    def may_have_held(self, subject: str, relation: str, object: str) -> bool:
+        return self._history.ever_held(subject, relation, object)
 
-    def _deletable(self, model: Model, item: TupleLike) -> Triple:
-        try:
-            subject, name, object = triple = split(item)[0]
-            # A misspelt delete that passed in silence would leave the access in place.
-            if not self._history.ever_held(*triple):
-                relation = model.relation_on(object, name)
-                if kind_of(subject) not in relation.assignable:
-                    raise InvalidTuple(f"no such tuple can exist: {name} is defined as `{relation.rule}`")
-        except (InvalidTuple, InvalidRequest) as error:
-            raise refusal(item, error) from None
-        return triple
+    def ever_lent(self, lender: str, borrower: str, relation: str, object: str) -> bool:
+        return self._history.loans.has_edge((lender, relation, object), (borrower, relation, object))
 
-    def plan_lend(
-        self,
-        lender: str,
-        borrower: str,
-        relation: str,
-        object: str,
-        *,
-        expires: datetime,
-        depth: int = 0,
-        now: datetime,
-        extra_tuples: Iterable[TupleLike] = (),
-    ) -> Change:
-        """`extra_tuples` show that the lender holds the relation, where the graph itself doesn't."""
-        question = self._head.question(None, extra_tuples, aware(now, "now"))
-        _require_individuals(lender, borrower)
-        question.model.require_subject(lender)
-        question.model.admit([(borrower, relation, object)])
-        if lender == borrower:
-            raise LoanRefused(f"{lender} is both the lender and the borrower")
-        if aware(expires, "expires") <= now:
-            raise LoanRefused(
-                f"the loan would expire at {expires.isoformat()}, which is not after {now.isoformat()}"
-            )
-        if type(depth) is not int or not 0 <= depth <= MAX_LOAN_DEPTH:
-            raise LoanRefused(f"depth must be a whole number from 0 to {MAX_LOAN_DEPTH}, not {quoted(depth)}")
-        node = question.model.relation_on(object, relation), object
-        inquiry = Inquiry(question, lender, node, maybe=True)
-        if not inquiry.passed:
-            raise LoanRefused(f"{lender} doesn't have {relation} on {object}, and so can't lend it")
-        if inquiry.backing and not inquiry.trace(lender, node, hops=1):
-            raise LoanRefused(f"{lender} has only borrowed {relation} on {object}, and may not pass it on")
-        loan = Loan(
-            lender=lender,
-            borrower=borrower,
-            relation=relation,
-            object=object,
-            expires=expires.astimezone(UTC),
-            depth=depth,
-            onward=inquiry.backing is not None,
-        )
-        return Change(at=_utc(now), lend=(loan,))
-
-    def plan_withdraw(
-        self, lender: str, borrower: str, relation: str, object: str, *, now: datetime | None = None
-    ) -> Change:
-        """Withdrawing twice is harmless. A loan that was never made is refused, as a likely typo."""
-        _require_individuals(lender, borrower)
-        at = _utc(now)
-        split((borrower, relation, object))
-        if not self._history.loans.has_edge((lender, relation, object), (borrower, relation, object)):
-            raise InvalidRequest(f"{lender} has never lent {relation} on {object} to {borrower}")
-        ended = [
-            loan for loan in self._head.reader.loans(borrower, relation, object) if loan.lender == lender
-        ]
-        if ended:
-            ended += cascade(self._history, self.revision, ended[0], at)
-        return Change(at=at, withdraw=tuple((loan.lender, loan.borrower, relation, object) for loan in ended))
+    def loans_around(self, loan: Loan) -> list[Loan]:
+        return self._history.loans_around(loan, self.revision)
 
     def apply(self, change: Change) -> int:
         """Make a planned change, without validating it again. Even an empty one is a revision."""
@@ -266,15 +174,3 @@ class Graph:
         self._times.append(max(change.at or self._times[-1], self._times[-1]))
         self._head = Snapshot(revision, self._models[-1][1], Revision(self._history, revision))
         return revision
-
-
-def _utc(now: datetime | None) -> datetime | None:
-    return None if now is None else aware(now, "now").astimezone(UTC)
-
-
-def _require_individuals(*subjects: str) -> None:
-    for subject in subjects:
-        if not isinstance(subject, str) or not OBJECT.fullmatch(subject):
-            raise InvalidRequest(
-                f"a loan is between two single subjects such as user:ann, not {quoted(subject)}"
-            )

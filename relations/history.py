@@ -63,6 +63,15 @@ class History:
             ordered = self._sorted[subject, relation, type] = sorted(ordered + objects[len(ordered) :])
         return ordered
 
+    def loans_around(self, loan: Loan, revision: int) -> list[Loan]:
+        """The loans that stand at a revision, among those that a chain has ever connected to this one."""
+        import networkx as nx
+
+        holder = loan.borrower, loan.relation, loan.object
+        connected = nx.node_connected_component(self.loans.to_undirected(as_view=True), holder)
+        timelines = [data["timeline"] for lender in connected for data in self.loans[lender].values()]
+        return [found for timeline in timelines if (found := value_at(timeline, revision))]
+
     def record(self, change: Change, revision: int) -> None:
         for triple in change.delete:
             if self.ever_held(*triple):

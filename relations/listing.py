@@ -48,8 +48,9 @@ class Routes:
 
 
 def _routes(model: Model, goal: Relation) -> Routes:
-    if goal in model.routes:
-        return model.routes[goal]
+    cached: Routes | None = model.routes.get(goal)
+    if cached is not None:
+        return cached
     import networkx as nx
 
     def sources(relation: Relation) -> Iterator[Relation]:

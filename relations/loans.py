@@ -5,14 +5,13 @@ passes the same check. The lender may have borrowed it in turn, from a loan with
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
 from counterfoil.relations.changes import Loan
 from counterfoil.relations.errors import RelationError
 from counterfoil.relations.evaluation import Evaluation, Node, Open, Question, evaluate
-from counterfoil.relations.history import History, value_at
 from counterfoil.relations.reader import Overlay, Reader
 from counterfoil.relations.tuples import PLAIN, kind_of
 
@@ -124,29 +123,28 @@ class Inquiry:
         return list(self.question.reader.loans(borrower, relation.name, object))
 
 
-def cascade(history: History, revision: int, withdrawn: Loan, now: datetime | None) -> Iterator[Loan]:
-    """The loans that were passed on from `withdrawn`, and that no other loan still carries."""
+def cascade(standing: Iterable[Loan], withdrawn: Loan, now: datetime | None) -> Iterator[Loan]:
+    """The loans that were passed on from `withdrawn`, and that no other loan still carries.
+
+    `standing` are loans of the same relation and object.
+    """
     import networkx as nx
 
-    def loan_on(lender: tuple[str, str, str], borrower: tuple[str, str, str]) -> Loan | None:
-        loan: Loan | None = value_at(history.loans[lender][borrower]["timeline"], revision)
-        return None if loan == withdrawn else loan
-
-    standing = nx.subgraph_view(history.loans, filter_edge=lambda *edge: loan_on(*edge) is not None)
-    start = (withdrawn.borrower, withdrawn.relation, withdrawn.object)
-    for holder in sorted(nx.descendants(standing, start) | {start}):
-        onward = [
-            loan for other in sorted(standing[holder]) if (loan := loan_on(holder, other)) and loan.onward
-        ]
+    loans: nx.DiGraph[str] = nx.DiGraph()
+    loans.add_node(withdrawn.borrower)
+    loans.add_edges_from(
+        (loan.lender, loan.borrower, {"loan": loan}) for loan in standing if loan != withdrawn
+    )
+    for holder in sorted(nx.descendants(loans, withdrawn.borrower) | {withdrawn.borrower}):
+        made = [loans[holder][borrower]["loan"] for borrower in sorted(loans[holder])]
+        onward = [loan for loan in made if loan.onward]
         # Walk up from this holder, looking for a first-hand loan with enough hops to reach past it.
         level, seen, hops, carried = {holder}, {holder}, 1, False
         while onward and level and not carried:
-            above = (loan_on(*edge) for node in level for edge in standing.in_edges(node))
-            usable = [
-                loan for loan in above if loan and loan.depth >= hops and not (now and now >= loan.expires)
-            ]
+            above = [data["loan"] for borrower in level for data in loans.pred[borrower].values()]
+            usable = [loan for loan in above if loan.depth >= hops and not (now and now >= loan.expires)]
             carried = any(not loan.onward for loan in usable)
-            level = {(loan.lender, loan.relation, loan.object) for loan in usable} - seen
+            level = {loan.lender for loan in usable} - seen
             seen |= level
             hops += 1
         if not carried:

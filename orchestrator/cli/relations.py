@@ -19,8 +19,8 @@ from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.operations.words import compact, count
 
 if TYPE_CHECKING:
-    from counterfoil.relations import Graph
     from counterfoil.relations.changes import Change
+    from counterfoil.relations.planning import Planner
     from counterfoil.relations.snapshot import Snapshot
 
 commands = typer.Typer()
@@ -64,7 +64,7 @@ async def load(
         if model is None and not tuples:
             raise BadRequest(f"There is neither a model nor a tuple in {', '.join(map(str, files))}.")
 
-        def plan(graph: Graph, now: datetime | None) -> Change:
+        def plan(graph: Planner, now: datetime | None) -> Change:
             return graph.plan(model=model, write=bar.track(tuples, description="Checking tuples"), now=now)
 
         # With a model of their own the files are judged first, so that a refusal makes no database.
@@ -164,7 +164,7 @@ async def lend(
 ) -> None:
     """Lend a relation that the lender has. It counts only while the lender still has it."""
 
-    def plan(graph: Graph, now: datetime) -> Change:
+    def plan(graph: Planner, now: datetime) -> Change:
         until = instant(expires, now, +1)
         return graph.plan_lend(lender, borrower, relation, object, expires=until, depth=depth, now=now)
 
@@ -186,7 +186,7 @@ async def withdraw(
 ) -> None:
     """End a loan, and those that were passed on from it."""
 
-    def plan(graph: Graph, now: datetime) -> Change:
+    def plan(graph: Planner, now: datetime) -> Change:
         return graph.plan_withdraw(lender, borrower, relation, object, now=now)
 
     change, revision = await _change(Place(db, keys, app), tenant, plan)
@@ -240,7 +240,7 @@ async def test(
 
 
 async def _change(
-    place: Place, tenant: str, plan: Callable[[Graph, datetime], Change], *, brings_model: bool = False
+    place: Place, tenant: str, plan: Callable[[Planner, datetime], Change], *, brings_model: bool = False
 ) -> tuple[Change, int]:
     """Only a model, the files' or the application's, can be the first thing in a database."""
     from counterfoil.orchestrator.app import setup_of

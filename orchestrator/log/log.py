@@ -1,5 +1,6 @@
 """The log as a whole: its streams, and the catalogues and graphs that decisions read."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,6 +36,7 @@ class Log:
         self.catalogues: dict[str, Catalogue] = {}
         self._clock = clock
         self._tenants: dict[str, Tenant] = {}
+        self._turns = asyncio.Lock()  # so that many tenants that open at once stall the loop no more than one
 
     def now(self) -> float:
         now = self._clock()
@@ -42,7 +44,7 @@ class Log:
 
     def tenant(self, name: str) -> Tenant:
         if name not in self._tenants:
-            self._tenants[name] = Tenant(self.streams, name)
+            self._tenants[name] = Tenant(self.streams, name, self.now, self._turns)
         return self._tenants[name]
 
     async def catalogue(self, digest: str) -> Catalogue:

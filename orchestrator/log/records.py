@@ -10,7 +10,7 @@ from counterfoil.orchestrator.events import Event
 from counterfoil.relations.changes import Change
 
 RUNS, SESSIONS, CATALOGUES, RELATIONS = "run/", "session/", "catalogue/", "relations/"
-KEYS, CHECKPOINTS = "keys", "checkpoint/"
+KEYS, CHECKPOINTS, SNAPSHOTS = "keys", "checkpoint/", "snapshot/"
 ERASED = "erased"
 """The state of a stream that begins with a tombstone."""
 
@@ -39,6 +39,24 @@ class RelationsChanged(Event):
     change: Change
     configured: bool = False
     """The change is the orchestrator's `relation_model`."""
+
+
+class SnapshotTaken(Event):
+    """The first event of `snapshot/TENANT`: the place in the relation stream that the rest stands for."""
+
+    type = "snapshot.taken"
+    revision: int
+    hash: str
+    weight: int
+    """The size of the relation stream up to there. With `characters`, it says when the next one is due."""
+    characters: int
+    """The size of the graph's lines."""
+
+
+class SnapshotLines(Event):
+    type = "snapshot.lines"
+    lines: str
+    """Some of a packed graph's lines: UTF-8, then zlib, then base64."""
 
 
 class KeyPublished(Event):

@@ -1,85 +1,151 @@
 """One tenant's relation graph, kept as a stream of changes."""
 
-from collections.abc import Callable
-
-import anyio
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 
 from counterfoil import store as db
-from counterfoil.orchestrator.log.codec import encode
-from counterfoil.orchestrator.log.records import RELATIONS, RelationsChanged, revision_hash
-from counterfoil.orchestrator.log.streams import BrokenLog, Streams
-from counterfoil.relations import Graph
+from counterfoil.credentials import CredentialsError
+from counterfoil.orchestrator.errors import LogError
+from counterfoil.orchestrator.log import snapshots
+from counterfoil.orchestrator.log.folding import Folder, configured_at, in_thread_if_large
+from counterfoil.orchestrator.log.follower import Follower
+from counterfoil.orchestrator.log.large_changes import Assembly
+from counterfoil.orchestrator.log.pacing import Pacer
+from counterfoil.orchestrator.log.records import RelationsChanged, revision_hash
+from counterfoil.orchestrator.log.streams import BrokenLog, Streams, notices
 from counterfoil.relations.changes import Change, ModelSource
+from counterfoil.relations.packed import PackedGraph
 
 
 class Tenant:
-    def __init__(self, streams: Streams, name: str) -> None:
-        self.graph = Graph()
-        self.configured: ModelSource | None = None
-        """The source of the last model that came from an orchestrator's `relation_model`."""
-        self._configurations: list[tuple[int, ModelSource | None]] = [(0, None)]
+    """`graph.at`, `configured` and `hash_at` are for use after `refresh`, with no `await` between."""
+
+    def __init__(self, streams: Streams, name: str, now: Callable[[], float], turns: asyncio.Lock) -> None:
+        self._streams, self._name, self._now, self._turns = streams, name, now, turns
+        self.graph = Follower(streams, name, turns, keeps_past=False)
+        """The newest revision alone. The others are in `past`."""
         self.looks = self._finished_look = 0
         """How many reads of the stream's head have begun, and the latest of them to have finished."""
-        self._streams, self._stream = streams, RELATIONS + name
-        self._head, self._trusted = db.EMPTY, True
-        self._lock = anyio.Lock(fast_acquire=True)
+
+    @property
+    def configured(self) -> ModelSource | None:
+        """The last model that came from an orchestrator's `relation_model`."""
+        return configured_at(self.graph.folded.graph, self.graph.revision)
+
+    def hash_at(self, revision: int) -> str:
+        """What an input records of the stream's hash."""
+        head = self.graph.folded.head
+        assert revision == head.seq
+        return revision_hash(head)
+
+    def pacer(self) -> Pacer:
+        return Pacer(self._turns)
+
+    async def open(self) -> None:
+        """Have the graph in memory, so that what follows needn't wait for it under a time limit."""
+        if not self.graph.is_open(trusted=True):
+            await self.refresh()
 
     async def refresh(self, *, trusted: bool = True, after: int | None = None) -> int:
         """Catch up with every write that has returned, in any process. Gives the revision.
 
         `after` is `looks` as it stood at the moment that matters. A look that began later serves as well.
         """
-        if after is not None and after < self._finished_look and self._trusted:
-            return self._head.seq
+        was_open = self.graph.is_open(trusted=True)
+        if was_open and after is not None and after < self._finished_look:
+            return self.graph.revision
         self.looks += 1
-        look, known = self.looks, self._head
-        if await self._streams.store.head(self._stream) != known or (trusted and not self._trusted):
-            async with self._lock:
-                await self._catch_up(trusted)
+        look = self.looks
+        await self.graph.refresh(trusted=trusted)
         if trusted:
             self._finished_look = max(self._finished_look, look)
-        return self._head.seq
+            # A faulty snapshot is left until the next write, so that `verify` can still report it.
+            if not was_open and not self.graph.snapshot_is_faulty:
+                await self._save_snapshot_if_due()
+        return self.graph.revision
 
-    async def _catch_up(self, trusted: bool) -> None:
-        events, head = await self._streams.read(self._stream, self._head, trusted=trusted)
-        changes = [event for event in events if isinstance(event, RelationsChanged)]
-        if len(changes) != len(events):
-            raise BrokenLog(
-                self._stream, self._head.seq + 1, "from here on it holds more than relation changes"
-            )
-        for event in changes:
-            self._apply(event)
-        self._head, self._trusted = head, trusted or (self._trusted and not events)
+    async def past(self, *, trusted: bool = True) -> PackedGraph:
+        """Every revision so far, from the stream alone. Its cost follows the whole history."""
+        await self._past.refresh(trusted=trusted)
+        return self._past.folded.graph
+
+    @cached_property
+    def _past(self) -> Follower:
+        return Follower(self._streams, self._name, self._turns, keeps_past=True)
 
     async def change(
-        self, plan: Callable[[Graph], Change | None], now: float, *, configured: bool = False
+        self, plan: Callable[[PackedGraph], Change | None], now: float, *, configured: bool = False
     ) -> int:
         """Validate against the newest graph, append, and only then apply. Gives the new revision."""
+
+        def one_piece(graph: PackedGraph) -> list[Change]:
+            change = plan(graph)
+            return [] if change is None else [change]
+
+        return await self.change_in_pieces(one_piece, now, configured=configured)
+
+    async def change_in_pieces(
+        self, plan: Callable[[PackedGraph], Iterable[Change]], now: float, *, configured: bool = False
+    ) -> int:
+        """As `change`. The pieces make one revision, and those after the first may hold only tuples."""
         await self.refresh()
-        async with self._lock:
-            while (change := plan(self.graph)) is not None:
-                event = RelationsChanged(change=change, configured=configured)
+        async with self.graph.lock:
+            while True:
+                body = await self._planned(plan, configured)
+                if body is None:
+                    return self.graph.revision
                 try:
-                    if self._trusted:
-                        append = db.Append(self._stream, self._head, [db.Entry(encode(event))], now)
-                        self._head = await self._streams.append(append)
-                        self._apply(event)
-                        break
+                    revision = await self._append(body, now)
+                    break
                 except db.Conflict:
-                    pass
-                await self._catch_up(trusted=True)
-            return self._head.seq
+                    await self._catch_up_after_conflict()
+        await self._save_snapshot_if_due()
+        return revision
 
-    def _apply(self, event: RelationsChanged) -> None:
-        self.graph.apply(event.change)
-        if event.configured:
-            self.configured = event.change.model
-            self._configurations.append((self.graph.revision, self.configured))
+    async def _catch_up_after_conflict(self) -> None:
+        before = self.graph.revision
+        await self.graph.catch_up(trusted=True)
+        if self.graph.revision == before:
+            problem = "the stream's row has another hash than its last event"
+            raise BrokenLog(self.graph.stream, before, problem)
 
-    def hash_at(self, revision: int) -> str:
-        """What an input records of the stream's hash, for the revision that `refresh` has just given."""
-        assert revision == self._head.seq
-        return revision_hash(self._head)
+    async def _planned(
+        self, plan: Callable[[PackedGraph], Iterable[Change]], configured: bool
+    ) -> bytes | None:
+        pieces, pacer = iter(plan(self.graph.folded.graph)), self.pacer()
+        if (first := next(pieces, None)) is None:
+            return None
+        assembly = Assembly(RelationsChanged(change=first, configured=configured))
+        for piece in pieces:
+            assembly.add(piece)
+            await pacer.pause()
+        return await in_thread_if_large(assembly.size, assembly.body)
 
-    def configured_at(self, revision: int) -> ModelSource | None:
-        return next((model for since, model in reversed(self._configurations) if since <= revision), None)
+    async def _append(self, body: bytes, now: float) -> int:
+        before, stream = self.graph.folded, self.graph.stream
+        append = db.Append(stream, before.head, [db.Entry(body)], now)
+        seal = partial(self._streams.seal, append, await self._streams.signer(now))
+        sealed, head = await in_thread_if_large(len(body), seal)
+        await self._streams.store.append(sealed)
+        folder = Folder(stream, before, self.pacer())
+        await folder.add(body, head)
+        self.graph.move_to(await folder.result())
+        return head.seq
+
+    async def _save_snapshot_if_due(self) -> None:
+        newest = self.graph
+        folded, last, faulty = newest.folded, newest.snapshot, newest.snapshot_is_faulty
+        if self._streams.store.read_only or not (faulty or snapshots.is_due(last, folded)):
+            return
+        # Count it as saved already, so that neither a caller meanwhile nor a failure leads to a second try.
+        newest.snapshot = snapshots.description(folded, last.characters if last else 0)
+        newest.snapshot_is_faulty = False
+        try:
+            newest.snapshot = await snapshots.save(
+                self._streams, self._name, folded, self._now(), self.pacer(), force=faulty
+            )
+        except (db.StoreError, LogError, CredentialsError) as error:
+            notices.warning(
+                "Tenant %r will be slower to open: its snapshot wasn't saved. %s", self._name, error
+            )

@@ -17,7 +17,7 @@ from counterfoil import store as db
 from counterfoil.orchestrator.errors import BadRequest, LogError
 from counterfoil.orchestrator.log.codec import decode, encode
 from counterfoil.orchestrator.log.log import Log
-from counterfoil.orchestrator.log.records import CHECKPOINTS, ERASED, HeadsWitnessed, StreamErased
+from counterfoil.orchestrator.log.records import CHECKPOINTS, ERASED, SNAPSHOTS, HeadsWitnessed, StreamErased
 from counterfoil.orchestrator.log.streams import BrokenLog
 from counterfoil.orchestrator.operations.kept_files import text_of
 
@@ -89,7 +89,10 @@ def tombstone(page: db.Page) -> StreamErased | None:
 
 
 async def take(log: Log) -> Checkpoint:
-    """Witness every head. If none has changed, this gives the last checkpoint again."""
+    """Witness every head but those of snapshots, which are replaced at will.
+
+    If none has changed, this gives the last checkpoint again.
+    """
     await log.streams.signer(log.now())
     while True:
         with suppress(db.Conflict):  # with another process's checkpoint, which this one then builds on
@@ -117,7 +120,9 @@ async def _changed(store: db.Store, known: Mapping[str, Witnessed]) -> AsyncIter
     changed: dict[str, Witnessed] = {}
     async for states in store.names():
         for name, head in (await store.heads(states)).items():
-            if name.startswith(CHECKPOINTS) or known.get(name, ())[:2] == (head.seq, head.hash.hex()):
+            if name.startswith((CHECKPOINTS, SNAPSHOTS)):
+                continue
+            if known.get(name, ())[:2] == (head.seq, head.hash.hex()):
                 continue
             erasures = 0
             if states[name] == ERASED and (stone := tombstone(page := await store.read(name))):
@@ -133,6 +138,8 @@ async def _changed(store: db.Store, known: Mapping[str, Witnessed]) -> AsyncIter
 async def losses(store: db.Store, number: str, heads: Mapping[str, Witnessed]) -> AsyncIterator[BrokenLog]:
     """The streams that no longer lead on from these heads. Their own chains and seals aren't checked here."""
     for name, now in (await store.heads(heads)).items():
+        if name.startswith(SNAPSHOTS):  # a cache, which a release that had none witnessed like any stream
+            continue
         seq, hash, erasures = heads[name]
         then = db.Head(seq, bytes.fromhex(hash))
         if now == then or await store.hash_at(name, seq) == then.hash:

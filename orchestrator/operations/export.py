@@ -35,9 +35,9 @@ from counterfoil.orchestrator.operations.recording import Recording, Walk, catal
 from counterfoil.orchestrator.operations.replay import replay
 from counterfoil.orchestrator.operations.timeline import hops, line
 from counterfoil.orchestrator.operations.what_if import what_if
-from counterfoil.relations import Graph
 from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.excerpt import Excerpt, Recorder
+from counterfoil.relations.packed import PackedGraph
 
 FORMAT, VERSION = "counterfoil.export", 1
 MAX_BYTES = 128 * 2**20
@@ -77,7 +77,7 @@ async def export(log: Log, run_id: str, path: Path, changes: Sequence[Changes] =
     recording = await Recording.load(log, run_id, messages=True, trusted=True)
     if isinstance(recording.earlier, CounterfoilError):
         raise recording.earlier
-    assert isinstance(recording.graphs, Graph)
+    assert isinstance(recording.graphs, PackedGraph)
     recorder, events = Recorder(recording.graphs), await decode_all(page.records)
     watched = replace(recording, events=events, graphs=recorder)
     replay(watched)

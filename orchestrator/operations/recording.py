@@ -10,6 +10,7 @@ from counterfoil.orchestrator.core.evolve import begin
 from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.state import ROOT
 from counterfoil.orchestrator.errors import CounterfoilError
+from counterfoil.orchestrator.log.folding import configured_at, recorded_hash, replaced_revision
 from counterfoil.orchestrator.log.history import Histories, History
 from counterfoil.orchestrator.log.journal import Journal, fold, opening
 from counterfoil.orchestrator.log.log import Log
@@ -17,6 +18,7 @@ from counterfoil.orchestrator.log.records import RUNS, StreamErased
 from counterfoil.orchestrator.log.streams import BrokenLog, check_chain, decode_all
 from counterfoil.relations import Graph
 from counterfoil.relations.changes import ModelSource
+from counterfoil.relations.packed import PackedGraph
 from counterfoil.relations.snapshot import Snapshot
 from counterfoil.store import EMPTY
 
@@ -36,7 +38,10 @@ class Recording:
     configured: ModelSource | None = None
     """The application's `relation_model` when the run was asked for. A tenant may have had its own."""
     broken_seal: BrokenLog | None = None
-    """Set only for a caller who asked for the events `despite_seal`, and who has to report it."""
+    """Set only for a caller who asked for the events `despite_seal`, and who has to report it.
+
+    A run that read a revision which the graph has since replaced counts as this too.
+    """
 
     @classmethod
     async def load(
@@ -61,8 +66,12 @@ class Recording:
             if isinstance(events[0], StreamErased):  # a forged tombstone must not pass for an erasure
                 raise
         request = opening(run_id, events)
-        tenant = log.tenant(begin(request).tenant)
-        await tenant.refresh(trusted=trusted)
+        tenant = begin(request).tenant
+        graph = await log.tenant(tenant).past(trusted=trusted)
+        if other_graph := _read_another_graph(stream, events, tenant, graph):
+            if not despite_seal:
+                raise other_graph
+            broken_seal = broken_seal or other_graph
         catalogues = {digest: await log.catalogue(digest) for digest in catalogues_of(events)}
         earlier: History | CounterfoilError = History()
         try:
@@ -71,8 +80,8 @@ class Recording:
                 earlier = await (whole.through(request.after) if messages else _ending(log, request.after))
         except CounterfoilError as error:
             earlier = error
-        configured = tenant.configured_at(request.revision)
-        return cls(run_id, events, catalogues, tenant.graph, earlier, configured, broken_seal)
+        configured = configured_at(graph, max(0, min(request.revision, graph.revision)))
+        return cls(run_id, events, catalogues, graph, earlier, configured, broken_seal)
 
     @property
     def request(self) -> ev.RunRequested:
@@ -82,6 +91,20 @@ class Recording:
 def catalogues_of(events: list[ev.Event]) -> list[str]:
     drivers = ev.RunRequested, ev.RunStarted, ev.RunResumed
     return list(dict.fromkeys(event.catalogue for event in events if isinstance(event, drivers)))
+
+
+def _read_another_graph(
+    stream: str, events: list[ev.Event], tenant: str, graph: PackedGraph
+) -> BrokenLog | None:
+    """The first input that read a revision which has since been replaced by another of the same number."""
+    for seq, event in enumerate(events, 1):
+        if not isinstance(event, ev.Input) or not event.revision_hash:
+            continue
+        if 0 <= event.revision <= graph.revision and event.revision_hash != recorded_hash(
+            graph, event.revision
+        ):
+            return BrokenLog(stream, seq, replaced_revision(tenant, event.revision))
+    return None
 
 
 async def _ending(log: Log, run_id: str | None) -> History:

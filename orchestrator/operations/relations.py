@@ -6,12 +6,11 @@ from datetime import datetime
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.errors import NotFound
-from counterfoil.orchestrator.log.codec import decode
 from counterfoil.orchestrator.log.log import Log
-from counterfoil.orchestrator.log.records import RELATIONS, RelationsChanged
+from counterfoil.orchestrator.log.records import RELATIONS
 from counterfoil.orchestrator.runtime.relations import Tenants
-from counterfoil.relations import Graph
 from counterfoil.relations.changes import Change, ModelSource
+from counterfoil.relations.planning import Planner
 from counterfoil.relations.snapshot import Snapshot
 
 
@@ -22,7 +21,7 @@ def checked_tenant(name: str) -> str:
 async def change_graph(
     log: Log,
     name: str,
-    plan: Callable[[Graph, datetime], Change],
+    plan: Callable[[Planner, datetime], Change],
     *,
     configured: ModelSource | None,
     brings_model: bool,
@@ -33,7 +32,7 @@ async def change_graph(
         raise await _no_model(log, name)
     planned = Change()
 
-    def plan_and_remember(graph: Graph) -> Change:
+    def plan_and_remember(graph: Planner) -> Change:
         nonlocal planned
         planned = plan(graph, moment(now))
         return planned
@@ -45,16 +44,14 @@ async def change_graph(
 async def graph_at(log: Log, name: str, at: int | datetime | None) -> tuple[Snapshot, datetime]:
     """The graph at a revision or a time, and the time by which its loans and conditions are judged."""
     tenant, now = log.tenant(checked_tenant(name)), moment(log.now())
-    if not await tenant.refresh(trusted=False):
+    if at is None:
+        await tenant.refresh(trusted=False)
+    graph = tenant.graph.folded.graph if at is None else await tenant.past(trusted=False)
+    if not graph.revision:
         raise await _no_model(log, name)
     if isinstance(at, datetime):
-        return tenant.graph.at(tenant.graph.revision_at(at)), at
-    graph = tenant.graph.at(at)
-    if not at:
-        return graph, now
-    event = decode((await log.store.read(RELATIONS + name, at - 1)).records[0].body)
-    assert isinstance(event, RelationsChanged)
-    return graph, event.change.at or now
+        return graph.at(graph.revision_at(at)), at
+    return graph.at(at), graph.time_of(at) if at else now
 
 
 async def _no_model(log: Log, name: str) -> NotFound:

@@ -9,6 +9,6 @@ async def replay_run(recording: Recording, code: Code | None) -> Replay:
     """A broken seal is the last divergence. It can't say which event was forged, and an earlier one may."""
     result = await replay_against(recording, code) if code else replay(recording)
     if broken := recording.broken_seal:
-        message = f"The run is not as it was written: {broken.problem}."
+        message = f"The log is not as it was written: {broken.problem}."
         result.divergences.append(Divergence(broken.seq, None, None, message))
     return result

@@ -4,6 +4,7 @@ One stream is in memory at a time. Each is read from one snapshot, and whatever 
 before it, so writers in other processes cause no false findings.
 """
 
+import asyncio
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,10 +18,12 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.evolve import begin
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log import records as rec
+from counterfoil.orchestrator.log import snapshots
+from counterfoil.orchestrator.log.folding import replaced_revision
 from counterfoil.orchestrator.log.journal import checked_id, fold, opening
 from counterfoil.orchestrator.log.labels import labels
 from counterfoil.orchestrator.log.log import Log
-from counterfoil.orchestrator.log.pacing import paced
+from counterfoil.orchestrator.log.pacing import Pacer, paced
 from counterfoil.orchestrator.log.streams import (
     BrokenLog,
     check_chain,
@@ -225,6 +228,9 @@ class _Verifier:
             expected = await self._run(name, events)
         if name.startswith(rec.SESSIONS):
             await self._require_runs(name, _joined(events), "one of its runs")
+        if name.startswith(rec.SNAPSHOTS):
+            tenant = name.removeprefix(rec.SNAPSHOTS)
+            await snapshots.check(self.store, tenant, page.records, Pacer(asyncio.Lock()))
         await self._index(name, page, expected)
         if isinstance(first, rec.HeadsWitnessed):
             await self._checkpoint(name, first)
@@ -247,6 +253,11 @@ class _Verifier:
                     raise BrokenLog(name, seq, f"its {catalogue} is missing or was rewritten")
             if isinstance(event, ev.Input) and event.revision > revision:
                 raise BrokenLog(name, seq, f"it used revision {event.revision} of {relations}, which is gone")
+            if isinstance(event, ev.Input) and event.revision_hash:
+                found = await self.store.hash_at(relations, event.revision)
+                # An event that is missing there is the relation stream's own finding.
+                if isinstance(found, bytes) and not found.hex().startswith(event.revision_hash):
+                    raise BrokenLog(name, seq, replaced_revision(state.tenant, event.revision))
         expected.state, expected.until = state.status, state.now
         expected.sources += [relations] if revision else []
         if request.user and request.session is not None and admitted(events):

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from counterfoil.agents.errors import DefinitionError
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.related import moment
+from counterfoil.orchestrator.log.large_changes import TUPLES_PER_PIECE
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.pacing import Pacer
 from counterfoil.orchestrator.log.tenant import Tenant
-from counterfoil.relations import Decision, Graph
+from counterfoil.relations import Decision
 from counterfoil.relations.changes import Change, ModelLike, ModelSource
 from counterfoil.relations.listing import Listing
+from counterfoil.relations.planning import Planner
 from counterfoil.relations.snapshot import Params, Snapshot
 from counterfoil.relations.tuples import TupleLike
 
@@ -39,15 +43,24 @@ class Tenants:
 
     async def use(self, name: str) -> Tenant:
         tenant, model = self.log.tenant(name), self.model
+        await tenant.open()
         if model is not None and name not in self._configured:
             now = self.log.now()
 
-            def plan(graph: Graph) -> Change | None:
+            def plan(graph: Planner) -> Change | None:
                 return None if tenant.configured == model else graph.plan(model=model, now=moment(now))
 
             await tenant.change(plan, now, configured=True)
             self._configured.add(name)
         return tenant
+
+
+async def _batches(tuples: Iterable[TupleLike], pacer: Pacer) -> list[tuple[TupleLike, ...]]:
+    batches, remaining = [], iter(tuples)
+    while batch := tuple(islice(remaining, TUPLES_PER_PIECE)):
+        batches.append(batch)
+        await pacer.pause()
+    return batches
 
 
 class Relations:
@@ -56,14 +69,15 @@ class Relations:
     def __init__(self, tenants: Tenants, tenant: str) -> None:
         self._tenants, self._name = tenants, tenant
 
-    async def _change(self, plan: Callable[[Graph, datetime], Change]) -> int:
+    async def _change(self, plan: Callable[[Planner, datetime], Change]) -> int:
         tenant, now = await self._tenants.use(self._name), self._tenants.log.now()
         return await tenant.change(lambda graph: plan(graph, moment(now)), now)
 
     async def _at(self, revision: int | None) -> Snapshot:
         tenant = await self._tenants.use(self._name)
-        await tenant.refresh()
-        return tenant.graph.at(revision)
+        newest = await tenant.refresh()
+        is_past = isinstance(revision, int) and 0 <= revision < newest
+        return (await tenant.past() if is_past else tenant.graph).at(revision)
 
     def _now(self, now: datetime | None) -> datetime:
         return now or moment(self._tenants.log.now())
@@ -73,8 +87,17 @@ class Relations:
 
     async def write(self, tuples: Iterable[TupleLike], delete: Iterable[TupleLike] = ()) -> int:
         """All or nothing."""
-        tuples, delete = list(tuples), list(delete)
-        return await self._change(lambda graph, now: graph.plan(write=tuples, delete=delete, now=now))
+        pacer = self._tenants.log.tenant(self._name).pacer()
+        written, deleted = await _batches(tuples, pacer), await _batches(delete, pacer)
+        tenant, now = await self._tenants.use(self._name), self._tenants.log.now()
+        revision = await tenant.change_in_pieces(
+            lambda graph: graph.plan_in_pieces(written, deleted, moment(now)), now
+        )
+        for batches in written, deleted:
+            while batches:  # freeing a million tuples at once would stall the loop
+                batches.pop()
+                await pacer.pause()
+        return revision
 
     async def delete(self, tuples: Iterable[TupleLike]) -> int:
         return await self.write((), tuples)
@@ -93,7 +116,7 @@ class Relations:
         """`extra_tuples` show that the lender holds the relation, where only a lookup would know."""
         extra = list(extra_tuples)
 
-        def plan(graph: Graph, now: datetime) -> Change:
+        def plan(graph: Planner, now: datetime) -> Change:
             until = now + expires if isinstance(expires, timedelta) else expires
             return graph.plan_lend(
                 lender, borrower, relation, object, expires=until, depth=depth, now=now, extra_tuples=extra

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from counterfoil.relations import ConditionError, Graph, InvalidModel, LoanRefused, RelationTuple
 from counterfoil.relations.changes import Change
 from counterfoil.relations.excerpt import Excerpt, Recorder
+from counterfoil.relations.packed import PackedGraph, Packer
 from tests.relations import naive
 from tests.relations.naive import NAMES, NODES, TYPES, USERS, Naive
 
@@ -255,3 +256,34 @@ def test_an_altered_snapshot_answers_as_if_the_change_were_made(rng):
         a.replace(f"revision {before.revision}", after) if isinstance(a, str) else a for a in answers(altered)
     ]
     assert renumbered == answers(world.graph.at())
+
+
+def packed(graph, changes):
+    packer = Packer(graph)
+    for stored in changes:
+        packer.begin_revision()
+        packer.add(Change.model_validate_json(stored))
+    return packer.graph()
+
+
+def listings(snapshot):
+    options = {"params": {"x": 1}, "now": NOW}
+    objects = [snapshot.list_objects(user, name, "doc", **options) for user in USERS for name in NAMES]
+    users = [snapshot.list_users(object, name, "user", **options) for name, object in NODES]
+    return objects, [(found, found.excluded) for found in users]
+
+
+@settings(max_examples=12)
+@given(randoms)
+def test_a_packed_graph_answers_and_plans_as_a_graph_does(rng):
+    world = World(rng, steps=8)
+    middle = rng.randint(1, world.graph.revision)
+    newest = packed(packed(PackedGraph(), world.log[:middle]), world.log[middle:])
+    past = packed(packed(PackedGraph(keeps_past=True), world.log[:middle]), world.log[middle:])
+    for snapshot in newest.at(), past.at(middle):
+        expected = world.graph.at(snapshot.revision)
+        assert answers(snapshot) == answers(expected)
+        assert listings(snapshot) == listings(expected)
+    for key in world.loans:
+        assert newest.plan_withdraw(*key) == world.graph.plan_withdraw(*key)
+    assert past.revision_at(START - timedelta(1)) == world.graph.revision_at(START - timedelta(1))

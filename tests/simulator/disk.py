@@ -152,6 +152,10 @@ class SimulatedStore(Store):
     async def head(self, stream):
         return await self._ask(partial(self.disk.head, stream))
 
+    async def hash_at(self, stream, seq):
+        page = await self.read(stream, seq - 1, limit=1)
+        return page.records[0].hash if page.records else None
+
     async def heads(self, streams):
         names = list(streams)
         return await self._ask(lambda: {name: self.disk.head(name) for name in names})
