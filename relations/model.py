@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 from counterfoil.relations.conditions import Condition
 from counterfoil.relations.errors import InvalidRequest, InvalidTuple, Problem, choices, quoted
@@ -20,16 +20,13 @@ from counterfoil.relations.tuples import (
     why_no_subject,
 )
 
-if TYPE_CHECKING:
-    from counterfoil.relations.listing import Routes
-
 
 @dataclass(eq=False)
 class Model:
     types: dict[str, dict[str, Relation]] = field(default_factory=dict)
     conditions: dict[str, Condition] = field(default_factory=dict)
     warnings: list[Problem] = field(default_factory=list)
-    routes: "dict[Relation, Routes]" = field(default_factory=dict)  # a cache, which listings fill
+    routes: dict[Relation, Any] = field(default_factory=dict)  # a cache, which listings fill
 
     def with_integers(self) -> "Model":
         """This model, but a whole number in an `any` parameter stays an integer, as old decisions had it."""

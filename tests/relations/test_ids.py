@@ -4,7 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from counterfoil.agents import Agent, Related, call, tool
+from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
+from counterfoil.orchestrator import Orchestrator
 from counterfoil.relations import Graph, InvalidRequest, InvalidTuple, decode_id, encode_id
 from counterfoil.relations.tuples import valid_id
 
@@ -58,3 +61,27 @@ def test_two_ids_never_become_one(text, more):
 def test_what_was_not_encoded_is_not_decoded(id):
     with pytest.raises(InvalidRequest, match="not an id that encode_id gives"):
         decode_id(id)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("encode", "opened"), [(True, ["Annual Report"]), (False, [])])
+async def test_a_tool_reaches_an_encoded_object_only_by_its_own_id(tmp_path, encode, opened):
+    titles = []
+
+    @tool(permission="doc:read", requires=Related("viewer", "doc:{title}", encode=encode))
+    def read(title: str) -> str:
+        """Read a document."""
+        titles.append(title)
+        return "text"
+
+    asked = ["Annual Report", "Annual%20Report", encode_id("Annual Report")]
+    model = ScriptedModel([*(call(read, title=title) for title in asked), "Done."])
+    user = Principal(f"user:{encode_id('a#EXT#@c.example')}", {"doc:read"})
+    agent = Agent("reader", tools=[read], model=model)
+    async with Orchestrator(agent, store=tmp_path / "log.db", relation_model=MODEL) as app:
+        await app.relations.write([(user.id, "viewer", f"doc:{encode_id('Annual Report')}")])
+        run = await app.run("Read it.", user=user)
+        assert titles == opened
+        assert [denial.reason for denial in run.denials] == ["relation"] * (3 - len(opened))
+        assert encode or "encode=True" in run.denials[0].detail
+        assert (await app.replay(run.id)).identical
