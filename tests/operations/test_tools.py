@@ -125,3 +125,13 @@ async def test_a_sub_agent_is_said_to_be_open_to_direct_entry(db):
     page = " ".join((await cli("tools", install(team(db)))).out.split())
     assert 'entry app.run(agent="cashier") enters it directly, past the scope of desk' in page
     assert 'app.run(agent="desk")' not in page
+
+
+async def test_a_result_with_keys_that_no_type_lists_is_marked():
+    @tool(public=True, open_keys=True)
+    def prices() -> dict[str, float]:
+        """Today's prices."""
+
+    app = install(Orchestrator(scripted("desk", [], tools=[prices, opening_hours])))
+    assert (await cli("tools", app)).out.count("under any keys") == 1
+    assert [item["open_keys"] for item in (await cli("tools", app, "--json")).json["tools"]] == [False, True]
