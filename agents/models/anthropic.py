@@ -8,12 +8,14 @@ API's own remedy, `prefix_mismatch_behavior`, is a beta that compatible servers 
 
 import hashlib
 import json
-from collections.abc import AsyncIterable
 from typing import Any, Literal
 
 from counterfoil.agents.messages import Emit, ModelError, ModelReply, ModelRequest, ToolCall, Usage
-from counterfoil.agents.models.adapter import Adapter, Json, plain
+from counterfoil.agents.metering import Meter
+from counterfoil.agents.models.adapter import Json
 from counterfoil.agents.models.history import Turn, instructions, is_object, turns
+from counterfoil.agents.models.schemas import has_fixed_shape
+from counterfoil.agents.models.sdk import Events, SdkAdapter, as_text, read_stream, read_whole
 
 MAX_TOKENS = 16_000
 """The API has no default of its own."""
@@ -30,30 +32,43 @@ _STOPS: dict[str, Literal["done", "length", "refusal"]] = {
 }
 
 
-class AnthropicModel(Adapter):
+class AnthropicModel(SdkAdapter):
     """A model behind the `anthropic` SDK: Claude, or any compatible server at `base_url`."""
 
     provider = "anthropic"
     _client_class = "AsyncAnthropic"
 
-    async def _ask(self, client: Any, request: ModelRequest, emit: Emit | None) -> ModelReply:
+    def _with_format(self, options: Json, schema: Json) -> Json | None:
+        config = options.get("output_config") or {}
+        if "format" in config or not has_fixed_shape(schema):
+            return None
+        output_format = {"type": "json_schema", "schema": self._sdk.transform_schema(schema)}
+        return options | {"output_config": config | {"format": output_format}}
+
+    async def _send(
+        self, client: Any, request: ModelRequest, options: Json, emit: Emit | None, meter: Meter
+    ) -> ModelReply:
         content, prefix = _content(request, self._label)
-        body = {"max_tokens": MAX_TOKENS, **self._options(request), **content, "model": self.name}
-        if (body.get("thinking") or {}).get("type") == "enabled" and _began_unthinking(body["messages"]):
+        body = {"max_tokens": MAX_TOKENS, **options, **content, "model": self.name}
+        if (body.get("thinking") or {}).get("type") == "enabled" and _turn_lacks_thinking(body["messages"]):
             del body["thinking"]  # with a fixed budget, a turn has to start with its thinking block
         if emit is None:
-            return self._reply(plain(await client.messages.create(**body)), prefix)
-        async with await client.messages.create(**body, stream=True) as events:
-            return self._reply(await _gather(events, emit), prefix)
+            return self._reply(await read_whole(client.messages, body, meter), prefix)
+        async with read_stream(client.messages, body, meter) as events:
+            return self._reply(await _gather(events, emit, meter), prefix)
 
     def _reply(self, message: Json, prefix: str) -> ModelReply:
         if "content" not in message:
             raise ValueError("the answer holds no reply; check base_url and the model's name")
         if not (stop := message.get("stop_reason")):
             raise self._unfinished()
+        blocks, usage = message["content"] or [], _usage(message.get("usage") or {})
         if stop not in _STOPS:
-            raise ModelError(f"{self._label} stopped without an answer ({stop}).")
-        blocks, usage = message["content"] or [], message.get("usage") or {}
+            raise ModelError(
+                f"{self._label} stopped without an answer ({stop}).",
+                retryable=stop == "schema_enforcement_failed",
+                usage=usage,
+            )
         calls = tuple(_call(block) for block in blocks if block["type"] == "tool_use")
         kept: Json = {"ids": [call.id for call in calls]} if calls else {}
         thinking = [index for index, block in enumerate(blocks) if block["type"] in _THINKING]
@@ -64,13 +79,20 @@ class AnthropicModel(Adapter):
             text="".join(block["text"] for block in blocks if block["type"] == "text"),
             calls=calls,
             reasoning="".join(block["thinking"] for block in blocks if block["type"] == "thinking"),
-            usage=Usage(
-                input_tokens=sum(usage.get(name) or 0 for name in _INPUT_TOKENS),
-                output_tokens=usage.get("output_tokens") or 0,
-            ),
+            usage=usage,
             stop=_STOPS[stop],
             provider_data={"model": self._label, **kept} if kept else None,
+            model=message.get("model") or None,
         )
+
+
+def _usage(usage: Json) -> Usage:
+    return Usage(
+        input_tokens=sum(usage.get(name) or 0 for name in _INPUT_TOKENS),
+        output_tokens=usage.get("output_tokens") or 0,
+        cached_tokens=usage.get("cache_read_input_tokens") or 0,
+        reasoning_tokens=(usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
+    )
 
 
 def _content(request: ModelRequest, model: str) -> tuple[Json, str]:
@@ -87,7 +109,7 @@ def _content(request: ModelRequest, model: str) -> tuple[Json, str]:
     messages: list[Json] = []
     for turn in turns(request, model):
         role = "assistant" if turn.message.role == "assistant" else "user"
-        blocks = _said(turn, digest.hexdigest()) if role == "assistant" else [_heard(turn)]
+        blocks = _assistant_blocks(turn, digest.hexdigest()) if role == "assistant" else [_user_block(turn)]
         digest.update(json.dumps([role, blocks]).encode())
         if messages and messages[-1]["role"] == role:
             messages[-1]["content"] += blocks
@@ -96,7 +118,7 @@ def _content(request: ModelRequest, model: str) -> tuple[Json, str]:
     return content | {"messages": messages}, digest.hexdigest()
 
 
-def _heard(turn: Turn) -> Json:
+def _user_block(turn: Turn) -> Json:
     text = turn.message.content
     if turn.message.role == "user":
         return {"type": "text", "text": text if text.strip() else "(empty)"}
@@ -104,7 +126,7 @@ def _heard(turn: Turn) -> Json:
     return result | {"is_error": True} if text.startswith('{"status": "ERROR"') else result
 
 
-def _said(turn: Turn, prefix: str) -> list[Json]:
+def _assistant_blocks(turn: Turn, prefix: str) -> list[Json]:
     uses = [
         {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
         for call in turn.calls
@@ -130,7 +152,7 @@ def _with_thinking(received: list[Json], uses: list[Json]) -> list[Json] | None:
     return blocks
 
 
-def _began_unthinking(messages: list[Json]) -> bool:
+def _turn_lacks_thinking(messages: list[Json]) -> bool:
     """Whether the request continues a turn, through tool results, that has no thinking at its start."""
     first = None
     for message in reversed(messages):
@@ -142,12 +164,11 @@ def _began_unthinking(messages: list[Json]) -> bool:
 
 
 def _call(block: Json) -> ToolCall:
-    given = block.get("input", {})
-    arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    arguments = as_text(block.get("input", {}))
     return ToolCall(name=block.get("name") or "", arguments=arguments, id=block.get("id"))
 
 
-async def _gather(events: AsyncIterable[Any], emit: Emit) -> Json:
+async def _gather(events: Events, emit: Emit, meter: Meter) -> Json:
     """The message, as a reply that was not streamed has it.
 
     The SDK's own accumulator completes half-written arguments, which would then pass for whole ones.
@@ -155,17 +176,18 @@ async def _gather(events: AsyncIterable[Any], emit: Emit) -> Json:
     blocks: dict[int, Json] = {}
     pieces: dict[tuple[int, str], list[str]] = {}
     usage: Json = {}
-    stop = None
-    async for streamed in events:
-        event = plain(streamed)
+    stop = model = None
+    async for event in events:
         if event["type"] == "message_start":
-            usage = event["message"].get("usage") or {}
+            usage, model = event["message"].get("usage") or {}, event["message"].get("model")
         elif event["type"] == "content_block_start":
-            blocks[event["index"]] = event["content_block"]
+            block = blocks[event["index"]] = event["content_block"]
+            meter.add(*(block.get(name) or "" for name in ("text", "thinking", "data", "name")))
         elif event["type"] == "content_block_delta":
             delta = event["delta"]
             for name in ("text", "thinking", "signature", "partial_json"):
                 if piece := delta.get(name):
+                    meter.add(piece)
                     pieces.setdefault((event["index"], name), []).append(piece)
                     if name in ("text", "thinking"):
                         emit("text" if name == "text" else "reasoning", piece)
@@ -178,7 +200,7 @@ async def _gather(events: AsyncIterable[Any], emit: Emit) -> Json:
             block["input"] = _input(text)
         else:
             block[name] = (block.get(name) or "") + text
-    return {"content": list(blocks.values()), "stop_reason": stop, "usage": usage}
+    return {"content": list(blocks.values()), "stop_reason": stop, "usage": usage, "model": model}
 
 
 def _input(text: str) -> Json | str:

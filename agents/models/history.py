@@ -1,5 +1,6 @@
 """History as providers accept it. The log keeps what a model really wrote."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from counterfoil.agents.messages import Message, ModelRequest, ToolCall
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # Not a tidied spelling: that could be a real tool's name, beside a result that says it doesn't exist.
 _INVALID_NAME = "invalid_tool_name"
+# Another server with a model of the same name has its own rules for ids, and its own encryption keys.
+_FOR_ONE_HOST = ("ids", "items")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +30,7 @@ class Turn:
 
 
 def instructions(request: ModelRequest) -> str:
-    """The schema goes in as text, since providers' own modes take only some schemas, or no tools."""
+    """The schema always goes in as text, since a server may refuse or ignore structured output."""
     if request.output_schema is None:
         return request.instructions.strip()
     schema = json.dumps(request.output_schema, ensure_ascii=False)
@@ -35,7 +38,7 @@ def instructions(request: ModelRequest) -> str:
     return f"{request.instructions}\n\n{rule}".strip()
 
 
-def turns(request: ModelRequest, model: str) -> Iterator[Turn]:
+def turns(request: ModelRequest, model: str, host: str = "") -> Iterator[Turn]:
     used: set[str] = set()
     renamed: dict[str | None, str] = {}
     for message in request.messages:
@@ -43,15 +46,18 @@ def turns(request: ModelRequest, model: str) -> Iterator[Turn]:
             continue
         data = message.provider_data or {}
         kept = data if data.get("model") == model else {}
+        if kept.get("host", host) != host:
+            kept = {name: value for name, value in kept.items() if name not in _FOR_ONE_HOST}
+        if kept.get("think_tags") and message.calls:  # such a model expects them back between its calls
+            content = f"<think>{message.reasoning}</think>{message.content}"
+            message = message.model_copy(update={"content": content})
         # Some providers read their own ids, or sign them along with the reasoning.
         theirs = dict(enumerate(kept.get("ids", ())))
         calls = []
         for index, call in enumerate(message.calls):
             sent_id = theirs.get(index)
-            if not sent_id or sent_id in used:
-                sent_id = call.id or f"call_{len(used)}"
-            while sent_id in used:
-                sent_id += "_"
+            while not sent_id or sent_id in used:
+                sent_id = _portable_id(f"{call.id} {len(used)} {sent_id}")
             used.add(sent_id)
             renamed[call.id] = sent_id
             name = call.name if _NAME.fullmatch(call.name) else _INVALID_NAME
@@ -59,6 +65,11 @@ def turns(request: ModelRequest, model: str) -> Iterator[Turn]:
             arguments = call.arguments if is_object(call.arguments) else "{}"
             calls.append(ToolCall(name=name, arguments=arguments, id=sent_id))
         yield Turn(message, tuple(calls), renamed.get(message.call_id, message.call_id), kept)
+
+
+def _portable_id(seed: str) -> str:
+    """Nine letters and digits: Mistral takes no other form, and every other provider takes this one."""
+    return hashlib.sha256(seed.encode()).hexdigest()[:9]
 
 
 def is_object(arguments: str) -> bool:

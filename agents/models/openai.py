@@ -1,69 +1,128 @@
 """OpenAI's Chat Completions API, which most other providers and local servers also speak."""
 
-import json
-from collections.abc import AsyncIterable
 from typing import Any, Literal
 
 from counterfoil.agents.messages import Emit, ModelReply, ModelRequest, ToolCall, Usage
-from counterfoil.agents.models.adapter import Adapter, Json, plain
-from counterfoil.agents.models.history import Turn, instructions, turns
+from counterfoil.agents.metering import Meter
+from counterfoil.agents.models.adapter import Json
+from counterfoil.agents.models.chunks import DETAILS, EXTRA, REASONING, gather, text_and_reasoning
+from counterfoil.agents.models.failures import ErrorInReply
+from counterfoil.agents.models.history import Turn, instructions, is_object, turns
+from counterfoil.agents.models.schemas import openai_format, tool_parameters
+from counterfoil.agents.models.sdk import SdkAdapter, as_text, read_stream, read_whole
 
-# DeepSeek, DashScope and llama.cpp use the first name; vLLM and Ollama the second.
-_REASONING = ("reasoning_content", "reasoning")
-# Gemini's thought signatures, on a message or on a call.
-_EXTRA = "extra_content"
-_BROKEN_OFF = (None, "", "error", "abort", "insufficient_system_resource")
-_STOPS: dict[str, Literal["length", "refusal"]] = {"length": "length", "content_filter": "refusal"}
+# Parts of a finish reason, in lower case. Gateways pass on their providers' own.
+_BROKEN_OFF = ("error", "abort", "malformed", "insufficient_system_resource")
+_STOPS: dict[str, Literal["length", "refusal"]] = {
+    "length": "length",
+    "max_tokens": "length",
+    "content_filter": "refusal",
+    "safety": "refusal",
+    "sensitive": "refusal",
+    "prohibited_content": "refusal",
+    "recitation": "refusal",
+    "refusal": "refusal",
+}
 
 
-class OpenAIModel(Adapter):
-    """A model behind the `openai` SDK: OpenAI's own, or any compatible server at `base_url`."""
+class OpenAIModel(SdkAdapter):
+    """A model behind Chat Completions: any compatible server at `base_url`, or OpenAI's older models."""
 
     provider = "openai"
     _client_class = "AsyncOpenAI"
 
-    async def _ask(self, client: Any, request: ModelRequest, emit: Emit | None) -> ModelReply:
-        system = [{"role": "system", "content": text}] if (text := instructions(request)) else []
-        body = self._options(request) | {
-            "model": self.name,
-            "messages": system + [_message(turn) for turn in turns(request, self._label)],
-        }
-        if request.tools:
-            body["tools"] = [{"type": "function", "function": tool.model_dump()} for tool in request.tools]
-        if emit is None:
-            answer = plain(await client.chat.completions.create(**body))
-            if not answer.get("choices"):
-                raise ValueError("the answer holds no reply; check base_url and the model's name")
-            choice = answer["choices"][0]
-            return self._reply(choice["message"], choice.get("finish_reason"), answer.get("usage"))
-        body.setdefault("stream_options", {"include_usage": True})
-        async with await client.chat.completions.create(**body, stream=True) as chunks:
-            return self._reply(*await _gather(chunks, emit))
+    def _with_format(self, options: Json, schema: Json) -> Json | None:
+        if "response_format" in options:
+            return None
+        output_format = {"type": "json_schema", "json_schema": openai_format(schema, self.name)}
+        return options | {"response_format": output_format}
 
-    def _reply(self, message: Json, finish: str | None, usage: Json | None) -> ModelReply:
-        if finish in _BROKEN_OFF:
-            raise self._unfinished(finish)
-        calls, usage = message.get("tool_calls") or [], usage or {}
-        field = next((name for name in _REASONING if message.get(name) is not None), None)
-        extras = [call.get(_EXTRA) for call in calls]
-        kept = {
-            "ids": [call.get("id") for call in calls],
-            "reasoning_field": field,
-            "extra": message.get(_EXTRA),
-            "call_extras": extras if any(extras) else None,
-        }
-        kept = {name: value for name, value in kept.items() if value}
+    async def _send(
+        self, client: Any, request: ModelRequest, options: Json, emit: Emit | None, meter: Meter
+    ) -> ModelReply:
+        host = client.base_url.netloc.decode()
+        system = [{"role": "system", "content": text}] if (text := instructions(request)) else []
+        messages = system + [_message(turn) for turn in turns(request, self._label, host)]
+        body = options | {"model": self.name, "messages": messages}
+        if request.tools:
+            functions = [
+                tool.model_dump() | {"parameters": tool_parameters(tool.parameters, self.name)}
+                for tool in request.tools
+            ]
+            body["tools"] = [{"type": "function", "function": function} for function in functions]
+        if emit is None:
+            return self._reply(await read_whole(client.chat.completions, body, meter), host)
+        body.setdefault("stream_options", {"include_usage": True})
+        async with read_stream(client.chat.completions, body, meter) as chunks:
+            answer = await gather(chunks, emit, meter)
+        if not answer["choices"][0]["finish_reason"] and not chunks.ended_with_done:
+            raise self._unfinished()
+        return self._reply(answer, host)
+
+    def _reply(self, answer: Json, host: str) -> ModelReply:
+        if "choices" not in answer:
+            raise ValueError("the answer holds no reply; check base_url and the model's name")
+        choice = answer["choices"][0] if answer["choices"] else {}
+        message, usage = choice.get("message") or {}, _usage(answer.get("usage") or {})
+        if choice.get("error"):
+            raise ErrorInReply(choice["error"], usage)
+        finish = choice.get("finish_reason") or ""
+        calls = tuple(map(_call, message.get("tool_calls") or ()))
+        is_cut_off = not finish and not all(is_object(call.arguments) for call in calls)
+        if is_cut_off or any(word in finish.lower() for word in _BROKEN_OFF):
+            raise self._unfinished(finish, usage)
+        text, reasoning = text_and_reasoning(message)
+        stop = "refusal" if message.get("refusal") else _stop(finish)
+        if stop == "done" and not calls and not text.strip():
+            raise self._empty(f"finish_reason: {finish or 'none'}" if message else "no message", usage)
+        kept = _to_send_back(message)
         return ModelReply(
-            text=message.get("content") or message.get("refusal") or "",
-            calls=tuple(map(_call, calls)),
-            reasoning=message[field] if field else "",
-            usage=Usage(
-                input_tokens=usage.get("prompt_tokens") or 0,
-                output_tokens=usage.get("completion_tokens") or 0,
-            ),
-            stop="refusal" if message.get("refusal") else _STOPS.get(finish or "", "done"),
-            provider_data={"model": self._label, **kept} if kept else None,
+            text=text,
+            calls=calls,
+            reasoning=reasoning,
+            usage=usage,
+            stop=stop,
+            provider_data={"model": self._label, "host": host, **kept} if kept else None,
+            model=answer.get("model") or None,
         )
+
+
+def _stop(finish: str) -> Literal["done", "length", "refusal"]:
+    return next((stop for word, stop in _STOPS.items() if word in finish.lower()), "done")
+
+
+def _usage(usage: Json) -> Usage:
+    prompt, completion = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
+    # Gemini and xAI count reasoning in the total only.
+    unlisted = max(0, (usage.get("total_tokens") or 0) - prompt - completion)
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    return Usage(
+        input_tokens=prompt,
+        output_tokens=completion + unlisted,
+        cached_tokens=cached or usage.get("prompt_cache_hit_tokens") or 0,
+        reasoning_tokens=reasoning or (unlisted if prompt else 0),
+    )
+
+
+def _call(call: Json) -> ToolCall:
+    function = call.get("function") or {}
+    return ToolCall(
+        name=function.get("name") or "", arguments=as_text(function.get("arguments")), id=call.get("id")
+    )
+
+
+def _to_send_back(message: Json) -> Json:
+    calls = message.get("tool_calls") or []
+    extras = [call.get(EXTRA) for call in calls]
+    kept = {
+        "ids": [call.get("id") for call in calls],
+        "reasoning_field": next((name for name in REASONING if message.get(name) is not None), None),
+        DETAILS: message.get(DETAILS),
+        "extra": message.get(EXTRA),
+        "call_extras": extras if any(extras) else None,
+    }
+    return {name: value for name, value in kept.items() if value}
 
 
 def _message(turn: Turn) -> Json:
@@ -79,78 +138,11 @@ def _message(turn: Turn) -> Json:
         ]
         for call, extra in zip(sent["tool_calls"], kept.get("call_extras", ()), strict=False):
             if extra:
-                call[_EXTRA] = extra
+                call[EXTRA] = extra
     if field := kept.get("reasoning_field"):
         sent[field] = message.reasoning
+    if details := kept.get(DETAILS):
+        sent[DETAILS] = details
     if extra := kept.get("extra"):
-        sent[_EXTRA] = extra
+        sent[EXTRA] = extra
     return sent
-
-
-def _call(call: Json) -> ToolCall:
-    function = call.get("function") or {}
-    return ToolCall(
-        name=function.get("name") or "", arguments=_text(function.get("arguments")), id=call.get("id")
-    )
-
-
-def _text(arguments: Any) -> str:
-    if arguments is None:
-        return ""
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-
-
-async def _gather(chunks: AsyncIterable[Any], emit: Emit) -> tuple[Json, str | None, Json | None]:
-    """The message, the finish reason and the usage, as a reply that was not streamed has them."""
-    texts: dict[str, list[str]] = {}
-    message: Json = {}
-    calls = _Calls()
-    finish = usage = None
-    async for streamed in chunks:
-        chunk = plain(streamed)
-        usage = chunk.get("usage") or usage
-        for choice in chunk.get("choices") or ():
-            finish = choice.get("finish_reason") or finish
-            delta = choice.get("delta") or {}
-            for name in (*_REASONING, "content", "refusal"):
-                if delta.get(name) is not None:
-                    texts.setdefault(name, []).append(delta[name])
-            if piece := next(filter(None, map(delta.get, _REASONING)), None):
-                emit("reasoning", piece)
-            if piece := delta.get("content") or delta.get("refusal"):
-                emit("text", piece)
-            if delta.get(_EXTRA):
-                message[_EXTRA] = delta[_EXTRA]
-            for part in delta.get("tool_calls") or ():
-                calls.add(part)
-    message |= {name: "".join(pieces) for name, pieces in texts.items()}
-    return message | {"tool_calls": calls.whole()}, finish, usage
-
-
-class _Calls:
-    """Calls from their pieces. Gemini sends no index, and some servers give every call the index 0."""
-
-    def __init__(self) -> None:
-        self._calls: list[Json] = []
-        self._open: dict[int | None, Json] = {}
-
-    def add(self, part: Json) -> None:
-        index, function = part.get("index"), part.get("function") or {}
-        call = self._open.get(index)
-        is_another = index is None or part.get("id") not in (None, "", call and call["id"])
-        if call is None or (function.get("name") and call["name"] and is_another):
-            call = self._open[index] = {"id": None, "name": "", "pieces": [], _EXTRA: None}
-            self._calls.append(call)
-        for name, value in (
-            ("id", part.get("id")),
-            ("name", function.get("name")),
-            (_EXTRA, part.get(_EXTRA)),
-        ):
-            call[name] = call[name] or value
-        call["pieces"].append(_text(function.get("arguments")))
-
-    def whole(self) -> list[Json]:
-        return [
-            call | {"function": {"name": call["name"], "arguments": "".join(call["pieces"])}}
-            for call in self._calls
-        ]

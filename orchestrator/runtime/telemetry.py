@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
-from counterfoil.agents.messages import Message, ModelReply, ModelRequest
+from counterfoil.agents.messages import Message, ModelReply, ModelRequest, Usage
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.agents.workflows import Workflow
 from counterfoil.orchestrator import events as ev
@@ -27,7 +27,7 @@ CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _API = "opentelemetry.trace"
 
 Attributes = dict[str, Any]
-Thought = ev.ModelReplied | ev.ModelFailed
+ModelOutcome = ev.ModelReplied | ev.ModelFailed
 
 
 def fresh_context() -> Context:
@@ -77,7 +77,7 @@ class Spans:
             event = events[index]
             if isinstance(event, ev.RunStarted | ev.RunResumed):
                 self._driving = event.fence == self._fence
-                for missed in _unattended(events, index) if self._driving else ():
+                for missed in _commands_without_driver(events, index) if self._driving else ():
                     self._report(missed)
             elif self._driving:
                 self._report(event)
@@ -105,7 +105,9 @@ class Spans:
         """For the rest of this task, so that the spans of lookups and the permission source nest."""
         self._context.attach(self._trace.set_span_in_context(self._agent(agent)))
 
-    async def chat(self, agent: AgentState, request: ModelRequest, asking: Awaitable[Thought]) -> Thought:
+    async def chat(
+        self, agent: AgentState, request: ModelRequest, asking: Awaitable[ModelOutcome]
+    ) -> ModelOutcome:
         model = None
         with suppress(Exception):  # `asking` meets the same error, and reports it
             model = self._toolkit.model(agent.name)
@@ -122,13 +124,15 @@ class Spans:
             attributes["gen_ai.system_instructions"] = _json([_text(request.instructions)])
             attributes["gen_ai.input.messages"] = _json([_message(message) for message in request.messages])
         with self._current(self._start("chat", name, agent, attributes)) as span:
-            thought = await asking
-            if isinstance(thought, ev.ModelFailed):
-                self._end(span, "model_error", thought.error)
+            outcome = await asking
+            if isinstance(outcome, ev.ModelFailed):
+                if outcome.usage and span in self._open:
+                    span.set_attributes(_about_usage(outcome.usage))
+                self._end(span, "model_error", outcome.error)
             elif span in self._open:
-                span.set_attributes(self._about_reply(thought.reply))
+                span.set_attributes(self._about_reply(outcome.reply))
                 self._end(span)
-        return thought
+        return outcome
 
     async def execute_tool(self, call: CallState, running: Awaitable[ev.Input]) -> ev.Input:
         with self._current(self._start_call(call)) as span:
@@ -225,18 +229,28 @@ class Spans:
     def _about_reply(self, reply: ModelReply) -> Attributes:
         finish = {"length": "length", "refusal": "content_filter"}.get(reply.stop)
         finish = finish or ("tool_call" if reply.calls else "stop")
-        attributes: Attributes = {
-            "gen_ai.usage.input_tokens": reply.usage.input_tokens,
-            "gen_ai.usage.output_tokens": reply.usage.output_tokens,
-            "gen_ai.response.finish_reasons": [finish],
-        }
+        attributes = _about_usage(reply.usage) | {"gen_ai.response.finish_reasons": [finish]}
+        if reply.model:
+            attributes["gen_ai.response.model"] = reply.model
         if self._content:
             said = Message(role="assistant", content=reply.text, calls=reply.calls, reasoning=reply.reasoning)
             attributes["gen_ai.output.messages"] = _json([{**_message(said), "finish_reason": finish}])
         return attributes
 
 
-def _unattended(events: Sequence[ev.Event], end: int) -> Sequence[ev.Event]:
+def _about_usage(usage: Usage) -> Attributes:
+    attributes = {
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+    }
+    if usage.cached_tokens:
+        attributes["gen_ai.usage.cache_read.input_tokens"] = usage.cached_tokens
+    if usage.reasoning_tokens:
+        attributes["gen_ai.usage.reasoning.output_tokens"] = usage.reasoning_tokens
+    return attributes
+
+
+def _commands_without_driver(events: Sequence[ev.Event], end: int) -> Sequence[ev.Event]:
     """The commands just before `end` that found no driver, such as a rejection, with their decisions."""
     start = end
     for index in reversed(range(end)):

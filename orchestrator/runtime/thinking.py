@@ -3,8 +3,18 @@
 import asyncio
 import math
 from collections.abc import Sequence
+from typing import Literal
 
-from counterfoil.agents.messages import Emit, Message, ModelError, ModelReply, ModelRequest, ToolDefinition
+from counterfoil.agents.messages import (
+    Emit,
+    Message,
+    Model,
+    ModelError,
+    ModelReply,
+    ModelRequest,
+    ToolDefinition,
+)
+from counterfoil.agents.metering import Meter, current_meter
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.requests import definitions, model_request
 from counterfoil.orchestrator.core.state import AgentState, State
@@ -34,10 +44,11 @@ class Thinking:
     async def _ask(
         self, state: State, agent: AgentState, request: ModelRequest, emit: Emit | None
     ) -> ev.ModelReplied | ev.ModelFailed:
-        grant, seconds = agent.grant.id, self._catalogue.limits.model_seconds
+        grant, limits = agent.grant.id, self._catalogue.limits
+        meter = Meter(limits.max_reply_bytes)
         try:
-            async with asyncio.timeout(seconds) as limit:
-                reply = await self._toolkit.model(agent.name).reply(request, emit)
+            async with asyncio.timeout(limits.model_seconds) as deadline:
+                reply = await _metered(self._toolkit.model(agent.name), request, emit, meter)
             return storable(self._replied(agent, reply), self._redact)
         except ModelError as error:
             if not error.retryable:  # such as a missing key: `run` raises nothing, and its output is None
@@ -45,16 +56,23 @@ class Thinking:
                 logger.warning("The model of %s failed in run %s: %s", agent.name, state.id, cause)
             after = error.retry_after if error.retry_after and math.isfinite(error.retry_after) else None
             failed = ev.ModelFailed(
-                grant=grant, error=str(error), retryable=error.retryable, retry_after=after
+                grant=grant,
+                error=str(error),
+                retryable=error.retryable,
+                retry_after=after,
+                usage=error.usage or (meter.estimate(request) if meter.answering else None),
+                too_long=error.too_long,
             )
         except BaseException as error:
             if is_ours(error):
                 raise
-            if limit.expired():
-                cause = f"no reply in {seconds:g} seconds (Limits.model_seconds)"
+            if deadline.expired():
+                cause = f"no reply in {limits.model_seconds:g} seconds (Limits.model_seconds)"
             else:
                 cause = report(f"The model of {agent.name} failed in run {state.id}.", error, self._redact)
-            failed = ev.ModelFailed(grant=grant, error=cause, retryable=limit.expired())
+            # A provider bills a request that was given up on, even if none of the reply had arrived.
+            usage = meter.estimate(request) if meter.sent or meter.answering else None
+            failed = ev.ModelFailed(grant=grant, error=cause, retryable=deadline.expired(), usage=usage)
         return storable(failed, self._redact)
 
     def _tools(self, state: State, agent: AgentState) -> tuple[ToolDefinition, ...]:
@@ -76,3 +94,26 @@ class Thinking:
             )
         except ValueError as error:
             return ev.ModelReplied(grant=agent.grant.id, reply=reply, problem=str(error))
+
+
+async def _metered(model: Model, request: ModelRequest, emit: Emit | None, meter: Meter) -> ModelReply:
+    """The model's reply. One that is too large is refused before anything parses or copies it."""
+
+    def count_and_emit(kind: Literal["text", "reasoning"], piece: str) -> None:
+        assert emit
+        if not meter.sent:  # our own adapters count for themselves, since they also see the calls
+            meter.add(piece)
+        emit(kind, piece)
+
+    previous = current_meter.set(meter)
+    try:
+        reply = await model.reply(request, count_and_emit if emit else None)
+    finally:
+        current_meter.reset(previous)
+    whole = Meter(meter.max_bytes)
+    try:
+        whole.add_reply(reply)
+    except ModelError as too_large:
+        too_large.usage = reply.usage if reply.usage.total_tokens else whole.estimate(request)
+        raise
+    return reply

@@ -19,9 +19,9 @@ async def refund(order_id: int) -> str:
     return "Refunded."
 
 
-def orchestrator(model, store=":memory:", tools=(refund, get_order), **options):
+def orchestrator(model, store=":memory:", tools=(refund, get_order), limits=(), **options):
     agent = Agent("clerk", model=model, instructions="Be brief.", tools=tools, **options)
-    return Orchestrator(agent, store=store, limits=Limits(backoff_seconds=0))
+    return Orchestrator(agent, store=store, limits=Limits(backoff_seconds=0, **dict(limits)))
 
 
 def order(number):

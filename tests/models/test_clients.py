@@ -18,6 +18,12 @@ from tests.servers import free_port
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture(params=["openai", "anthropic"])
+def api(request):
+    """One adapter for each SDK."""
+    return request.param
+
+
 async def failure_of(model):
     with pytest.raises(ModelError) as failure:
         await model.reply(HELLO, None)
@@ -131,6 +137,7 @@ def test_options_that_would_get_around_the_request_are_refused(adapter, api, opt
 def test_importing_the_adapters_imports_no_sdk():
     code = (
         "import sys, counterfoil.agents.models, counterfoil.agents.mcp\n"
-        "print(sorted(sys.modules.keys() & {'openai', 'anthropic', 'mcp', 'jsonschema', 'httpx2'}))"
+        "sdks = {'openai', 'anthropic', 'pydantic_ai', 'mcp', 'jsonschema', 'httpx2'}\n"
+        "print(sorted(sys.modules.keys() & sdks))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

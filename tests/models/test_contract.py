@@ -1,11 +1,12 @@
-"""What both adapters do, streamed and not. The provider fails a test that breaks one of its rules."""
+"""What every adapter does, streamed and not. The provider fails a test that breaks one of its rules."""
 
 import json
+import re
 
 import pytest
 from pydantic import BaseModel
 
-from counterfoil.agents import Message, ModelError, ToolCall, Usage
+from counterfoil.agents import Message, ModelError, ToolCall, Usage, tool
 from tests.models.provider import KEY, Say, fail
 from tests.models.support import ANN, HELLO, READER, events, orchestrator, order
 
@@ -23,7 +24,10 @@ async def test_a_run_with_parallel_calls_and_reused_ids_is_recorded_and_replays(
         assert (await app.replay(run.id)).identical
     assert run.output == "都已发货。"
     assert [call.arguments["order_id"] for call in run.calls] == [7, 8, 9]
-    assert run.usage == Usage(input_tokens=33, output_tokens=21)
+    assert (run.usage.input_tokens, run.usage.output_tokens) == (33, 21)
+    first = events(run, "ModelReplied")[0].reply
+    assert first.usage == Usage(input_tokens=11, output_tokens=7, cached_tokens=8, reasoning_tokens=3)
+    assert first.model == f"{model.name}-0613"
     assert [e.reply.reasoning for e in events(run, "ModelReplied")] == ["Two orders.", "One more.", "Done."]
     assert [bool(body.get("stream")) for body in provider.bodies] == [stream] * 3
     last = json.dumps(provider.bodies[-1])
@@ -31,10 +35,12 @@ async def test_a_run_with_parallel_calls_and_reused_ids_is_recorded_and_replays(
     assert KEY not in repr(run.events) + repr(model)
 
 
-async def test_each_request_extends_the_one_before_so_that_caches_hold(model, provider):
+async def test_each_request_extends_the_one_before_so_that_caches_hold(model, api, provider):
+    # Pydantic AI adds blank reasoning to a call of the current turn that had none, and later drops it.
+    reasoning = "More." if api == "pydantic-openai" else ""
     provider.script = [
         Say(calls=[order(7)], reasoning="Hm."),
-        Say(calls=[order(8)]),
+        Say(calls=[order(8)], reasoning=reasoning),
         Say("Yes."),
         Say("Bye."),
     ]
@@ -43,7 +49,8 @@ async def test_each_request_extends_the_one_before_so_that_caches_hold(model, pr
         await app.run("Thanks.", user=ANN, session="s")
     assert len(provider.bodies) == 4
     for earlier, later in zip(provider.bodies, provider.bodies[1:], strict=False):
-        kept = later | {"messages": later["messages"][: len(earlier["messages"])]}
+        history = "input" if "input" in later else "messages"
+        kept = later | {history: later[history][: len(earlier[history])]}
         assert json.dumps(kept) == json.dumps(earlier)
 
 
@@ -118,14 +125,14 @@ async def test_bounded_history_is_accepted(model, provider):
 
 
 async def test_no_tools_means_no_tool_list_and_no_settings_about_it(adapter, api, provider):
-    choice = "auto" if api == "openai" else {"type": "auto"}
+    choice = {"type": "auto"} if api == "anthropic" else "auto"
     provider.script = [Say("One."), Say("Two.")]
-    async with orchestrator(adapter(api, tool_choice=choice, extra_body={"top_k": 3})) as app:
+    async with orchestrator(adapter(api, tool_choice=choice, extra_body={"min_p": 3})) as app:
         await app.run("Hello", user=ANN)
         await app.run("Hello")
-    assert [("tools" in b, b.get("tool_choice"), b["top_k"]) for b in provider.bodies] == [
-        (True, choice, 3),
-        (False, None, 3),
+    assert [("tools" in b, "tool_choice" in b, b["min_p"]) for b in provider.bodies] == [
+        (True, True, 3),
+        (False, False, 3),
     ]
 
 
@@ -177,9 +184,80 @@ async def test_a_stream_that_breaks_off_is_no_reply(adapter, api, provider, endi
     with pytest.raises(ModelError) as failure:
         await adapter(api, stream=True).reply(HELLO, None)
     assert failure.value.retryable
+    assert failure.value.usage.input_tokens > 0 and failure.value.usage.output_tokens >= len("Refunding.") / 4
 
 
 async def test_usage_is_estimated_when_the_server_reports_none(model, provider):
     provider.script = [Say("word " * 400, usage=False)]
     usage = (await model.reply(HELLO, None)).usage
     assert usage.input_tokens > 0 and 400 <= usage.output_tokens <= 600
+
+
+async def test_a_last_reply_with_no_text_and_no_calls_is_asked_for_again_and_charged(model, provider):
+    provider.script = [Say(" \n", reasoning="Hm."), Say("Hi.")]
+    async with orchestrator(model) as app:
+        run = await app.run("Hello", user=ANN)
+    (failed,) = events(run, "ModelFailed")
+    assert (run.output, failed.usage.total_tokens) == ("Hi.", 18)
+    assert "no text and no calls" in failed.error
+
+
+async def test_think_tags_before_a_typed_answer_are_reasoning(model, provider):
+    class Verdict(BaseModel):
+        days_late: int
+
+    provider.script = [Say('<think>Not {"days_late": 1}.</think>\n\n{"days_late": 2}')]
+    async with orchestrator(model, output=Verdict) as app:
+        run = await app.run("How late?", user=ANN)
+    assert run.output == Verdict(days_late=2)
+    assert events(run, "ModelReplied")[0].reply.reasoning == 'Not {"days_late": 1}.'
+
+
+@pytest.mark.long
+async def test_a_stream_that_is_given_up_on_is_charged_by_estimate(adapter, api, provider):
+    model, provider.script = adapter(api, stream=True), [Say("Hi."), Say("word " * 400, ending="stall")]
+    await model.reply(HELLO, None)  # the first request imports much of an SDK
+    async with orchestrator(model, limits={"model_seconds": 1.5, "max_model_attempts": 1}) as app:
+        run = await app.run("Hello", user=ANN)
+    (failed,) = events(run, "ModelFailed")
+    assert "Limits.model_seconds" in failed.error
+    assert failed.usage.input_tokens > 0 and 400 <= failed.usage.output_tokens <= 600
+
+
+@pytest.mark.parametrize(
+    "say", [Say("字" * 400), Say(calls=[("refund", f'{{"order_id": 7, "x": "{"x" * 999}"}}')])]
+)
+async def test_an_oversized_reply_fails_at_once_and_runs_no_call(model, provider, say):
+    provider.script = [say]
+    async with orchestrator(model, limits={"max_reply_bytes": 1000}) as app:
+        run = await app.run("Hello", user=ANN)
+    (failed,) = events(run, "ModelFailed")
+    assert (run.reason, run.calls, failed.retryable) == ("model_error", [], False)
+    assert "Limits.max_reply_bytes" in run.error and failed.usage.total_tokens > 0
+
+
+async def test_a_filtered_prompt_is_a_refusal(model, provider):
+    provider.script = [fail(400, "The prompt triggered our content policy.", code="content_filter")]
+    async with orchestrator(model) as app:
+        run = await app.run("Hello", user=ANN)
+    assert (run.status, run.reason) == ("failed", "refusal")
+    assert "triggered our content policy" in repr(run.events)
+
+
+async def test_an_argument_with_a_name_that_is_not_ascii_reaches_its_tool(adapter, api, stream, provider):
+    @tool(permission="orders:read")
+    async def attendance(工号: int, day: str) -> str:
+        return f"{工号} on {day}"
+
+    def call_by_the_names_shown(body):
+        (name,) = re.findall(r'"required": \["(.*?)", "day"\]', json.dumps(body["tools"]))
+        return Say(calls=[("attendance", f'{{"{name}": 7, "day": "Monday"}}')], reasoning="Look.")
+
+    provider.script = [call_by_the_names_shown, Say("Done.")]
+    model = adapter(api, None if "anthropic" in api else "gemini-small", stream=stream)
+    async with orchestrator(model, tools=[attendance]) as app:
+        run = await app.run("Was 7 in?", user=ANN)
+    assert [(call.arguments, call.result) for call in run.calls] == [
+        ({"工号": 7, "day": "Monday"}, "7 on Monday")
+    ]
+    assert "工号" in str(provider.bodies[0]["tools"]) and "Look." in str(provider.bodies[1])

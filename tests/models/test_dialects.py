@@ -6,7 +6,7 @@ import pytest
 
 from counterfoil.agents import Agent, ModelError, Related, ToolContext, tool
 from counterfoil.orchestrator import Orchestrator
-from tests.models.provider import Raw, Say
+from tests.models.provider import Say, chunks
 from tests.models.support import ANN, HELLO, READER, get_order, orchestrator, order
 
 pytestmark = pytest.mark.anyio
@@ -79,17 +79,14 @@ async def test_a_session_moves_between_providers_and_models(adapter, provider, t
         adapter("anthropic"),
         adapter("openai", "other"),
         adapter("anthropic", "other"),
+        adapter("responses", "third"),
+        adapter("responses", "fourth"),
     ]
     for number, model in enumerate(models):
         provider.script = [Say(calls=[order(number)], reasoning=f"Thought {number}"), Say("Yes.")]
         async with orchestrator(model, tmp_path / "runs.db") as app:
             assert (await app.run("Well?", user=ANN, session="s")).output == "Yes."
-        assert [n for n in range(4) if f"Thought {n}" in json.dumps(provider.bodies[-1])] == [number]
-
-
-def chunks(*deltas, finish="stop"):
-    last = {"choices": [{"delta": {}, "finish_reason": finish}]}
-    return Raw(200, [{"choices": []}, *({"choices": [{"delta": delta}]} for delta in deltas), last])
+        assert [n for n in range(6) if f"Thought {n}" in json.dumps(provider.bodies[-1])] == [number]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +96,8 @@ def chunks(*deltas, finish="stop"):
         [{"id": ""}, {"id": ""}],
         [{"index": 0, "id": "a"}, {"index": 0, "id": "b"}],
         [{"index": 0, "id": "a"}, {"index": 1, "id": "a"}],
+        [{"index": 0, "id": "a"}, {"index": 0, "id": "a"}],
+        [{"index": 0}, {"index": 0}],
     ],
 )
 async def test_streamed_calls_stay_apart_however_a_server_marks_them(adapter, provider, marks):

@@ -1,9 +1,11 @@
-"""A real model, of 135 million parameters, behind llama.cpp's versions of both APIs."""
+"""A real model, of 135 million parameters, behind llama.cpp's versions of the three APIs."""
 
 import subprocess
 from pathlib import Path
+from typing import Literal
 
 import pytest
+from pydantic import BaseModel
 
 from counterfoil.agents import ModelError, call
 from counterfoil.agents.testing import ScriptedModel
@@ -36,9 +38,16 @@ def llama():
             server.kill()
 
 
+@pytest.fixture(params=["openai", "responses", "anthropic", "pydantic-openai"])
+def api(request):
+    return request.param
+
+
 @pytest.fixture
 def real(llama, adapter, api):
-    return lambda **options: adapter(api, base_url=llama + "/v1" * (api == "openai"), api_key=None, **options)
+    base_url = llama if api == "anthropic" else f"{llama}/v1"
+    short = {"max_output_tokens" if api == "responses" else "max_tokens": 48}
+    return lambda **options: adapter(api, base_url=base_url, api_key=None, **short, **options)
 
 
 async def ask_after_an_example(model, store):
@@ -53,7 +62,7 @@ async def ask_after_an_example(model, store):
 
 
 async def test_a_real_model_makes_a_call_in_a_run_that_replays(real, tmp_path):
-    run = await ask_after_an_example(real(stream=True, max_tokens=48), tmp_path / "runs.db")
+    run = await ask_after_an_example(real(stream=True), tmp_path / "runs.db")
     assert run.calls and not events(run, "ModelFailed")
     assert all(call.result == f"Order {call.arguments['order_id']} has shipped." for call in run.calls)
     assert len(events(run, "ModelReplied")) > 1 and run.usage.input_tokens > 100
@@ -62,4 +71,13 @@ async def test_a_real_model_makes_a_call_in_a_run_that_replays(real, tmp_path):
 async def test_a_real_overflow_is_explained(real):
     with pytest.raises(ModelError, match="too long") as failure:
         await real().reply(HELLO.model_copy(update={"instructions": "word " * 2000}), None)
-    assert not failure.value.retryable
+    assert failure.value.too_long and not failure.value.retryable
+
+
+async def test_structured_output_holds_a_real_model_to_the_schema(llama, adapter):
+    class Mood(BaseModel):
+        mood: Literal["glad", "sad"]
+
+    model = adapter("openai", base_url=f"{llama}/v1", api_key=None, max_tokens=48)
+    async with orchestrator(model, tools=[], output=Mood, limits={"max_corrections": 0}) as app:
+        assert isinstance((await app.run("Write a poem about the sea.")).output, Mood)

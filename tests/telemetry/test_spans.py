@@ -189,6 +189,26 @@ async def test_each_model_attempt_has_a_span_with_its_usage(traces):
     }
 
 
+async def test_a_span_names_the_model_that_answered_and_counts_a_failed_attempts_tokens(traces):
+    usage = Usage(input_tokens=11, output_tokens=7, cached_tokens=8, reasoning_tokens=3)
+    outcomes = [ModelReply(text="Hi.", usage=usage, model="small-0613")]
+    outcomes.append(ModelError("broke off", retryable=True, usage=Usage(input_tokens=11, output_tokens=1)))
+
+    def answer(request):
+        if isinstance(outcome := outcomes.pop(), ModelError):
+            raise outcome
+        return outcome
+
+    async with traces.app(Agent("a", model=ScriptedModel(answer)), limits=Limits(backoff_seconds=0)) as app:
+        await app.run("Hi.", user=ANN)
+
+    failed, answered = (span.attributes for span in traces.named("chat"))
+    assert (failed["gen_ai.usage.input_tokens"], failed["gen_ai.usage.output_tokens"]) == (11, 1)
+    assert answered["gen_ai.response.model"] == "small-0613"
+    assert answered["gen_ai.usage.cache_read.input_tokens"] == 8
+    assert answered["gen_ai.usage.reasoning.output_tokens"] == 3
+
+
 async def test_a_workflows_turns_are_not_model_calls(traces):
     office = Office()
 
