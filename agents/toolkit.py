@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from importlib import import_module
 from types import MappingProxyType
 from typing import Literal
 
@@ -12,6 +11,7 @@ from counterfoil.agents.agent import Agent
 from counterfoil.agents.errors import DefinitionError, defining
 from counterfoil.agents.functions import tools_of
 from counterfoil.agents.messages import Model
+from counterfoil.agents.models import resolve, warn_of_many_tools
 from counterfoil.agents.specs import AgentSpec, ToolSpec, template_fields
 from counterfoil.agents.tools import Tool, ToolSource
 from counterfoil.credentials import Scope
@@ -79,6 +79,8 @@ class Toolkit:
             with defining(f"Agent {name!r}"):
                 _check_model(self._models[name])
                 self.agent_specs[name] = _agent_spec(agent, offered[name], agents)
+            tool_count = len(self.agent_specs[name].tools) + bool(agent.delegates)
+            warn_of_many_tools(name, self._models[name], tool_count)
         for name, agent in agents.items():
             if agent.scope is not None:
                 with defining(f"Agent {name!r}"):
@@ -88,8 +90,7 @@ class Toolkit:
         """A model given by name is made on first use, so that loading an app needs no API key."""
         model = self._models[agent]
         if isinstance(model, str):
-            made: Model = import_module("counterfoil.agents.models").resolve(model)
-            model = self._models[agent] = made
+            model = self._models[agent] = resolve(model)
         return model
 
     def lookups(self, name: str, part: Literal["tool", "approval", "agent"]) -> tuple[Lookup | None, ...]:

@@ -42,7 +42,10 @@ class AnthropicModel(SdkAdapter):
         config = options.get("output_config") or {}
         if "format" in config or not has_fixed_shape(schema):
             return None
-        output_format = {"type": "json_schema", "schema": self._sdk.transform_schema(schema)}
+        try:
+            output_format = {"type": "json_schema", "schema": self._sdk.transform_schema(schema)}
+        except ValueError:  # such as an enum whose values are lists
+            return None
         return options | {"output_config": config | {"format": output_format}}
 
     async def _send(

@@ -221,13 +221,12 @@ def _response(turn: Turn, *, with_reasoning: bool) -> "ModelResponse":
     parts: list[ModelResponsePart] = []
     was_mended = False
     for part in kept.parts:
-        if part.part_kind == "tool-call":
+        if isinstance(part, ToolCallPart):
             call = next(calls)
             was_mended |= (part.tool_name, part.tool_call_id) != (call.tool_name, call.tool_call_id)
             was_mended |= not is_object(as_text(part.args))
-            parts.append(
-                replace(part, tool_name=call.tool_name, args=call.args, tool_call_id=call.tool_call_id)
-            )
+            origin: Json = {name: getattr(part, name) for name in ("id", "provider_name", "provider_details")}
+            parts.append(replace(call, **origin))
         elif part.part_kind != "thinking" or not was_mended:  # its signature may cover the call before it
             parts.append(part)
     return replace(kept, parts=parts)

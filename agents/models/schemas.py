@@ -4,7 +4,7 @@ import json
 from copy import deepcopy
 
 from counterfoil.agents.models.adapter import Json
-from counterfoil.agents.schemas import nested
+from counterfoil.credentials.subschemas import nested
 
 _TYPE_KEYWORDS = {"type", "anyOf", "oneOf", "$ref", "enum", "const"}
 _STRICT_KEYWORDS = {

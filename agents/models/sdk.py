@@ -7,7 +7,6 @@ import re
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, ClassVar
 
 from counterfoil.agents.errors import DefinitionError
@@ -112,6 +111,8 @@ class SdkAdapter(Adapter):
 
 async def _pool(sdk: Any) -> Any:
     """This event loop's connections. They can't serve another loop, and are closed with this one."""
+    from http.cookiejar import CookieJar, DefaultCookiePolicy  # slow to import, and few programs need it
+
     key = asyncio.get_running_loop(), sdk.__name__
 
     async def hold() -> AsyncGenerator[Any]:

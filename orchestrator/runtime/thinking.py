@@ -105,11 +105,8 @@ async def _metered(model: Model, request: ModelRequest, emit: Emit | None, meter
             meter.add(piece)
         emit(kind, piece)
 
-    previous = current_meter.set(meter)
-    try:
-        reply = await model.reply(request, count_and_emit if emit else None)
-    finally:
-        current_meter.reset(previous)
+    current_meter.set(meter)  # each attempt runs in a task of its own
+    reply = await model.reply(request, count_and_emit if emit else None)
     whole = Meter(meter.max_bytes)
     try:
         whole.add_reply(reply)

@@ -24,10 +24,8 @@ async def test_a_run_with_parallel_calls_and_reused_ids_is_recorded_and_replays(
         assert (await app.replay(run.id)).identical
     assert run.output == "都已发货。"
     assert [call.arguments["order_id"] for call in run.calls] == [7, 8, 9]
-    assert (run.usage.input_tokens, run.usage.output_tokens) == (33, 21)
-    first = events(run, "ModelReplied")[0].reply
-    assert first.usage == Usage(input_tokens=11, output_tokens=7, cached_tokens=8, reasoning_tokens=3)
-    assert first.model == f"{model.name}-0613"
+    assert run.usage == Usage(input_tokens=33, output_tokens=21, cached_tokens=24, reasoning_tokens=9)
+    assert {event.reply.model for event in events(run, "ModelReplied")} == {f"{model.name}-0613"}
     assert [e.reply.reasoning for e in events(run, "ModelReplied")] == ["Two orders.", "One more.", "Done."]
     assert [bool(body.get("stream")) for body in provider.bodies] == [stream] * 3
     last = json.dumps(provider.bodies[-1])
@@ -171,11 +169,13 @@ async def test_a_refusal_an_overflow_and_a_bad_key_end_the_run_and_leave_the_ses
         Say("Hello."),
     ]
     async with orchestrator(model) as app:
-        refused, overflowed, locked_out, last = [await app.run("Hi", user=ANN, session="s") for _ in range(4)]
+        prompts = ["Forbidden", "Enormous", "Harmless", "Hi"]
+        refused, overflowed, locked_out, last = [await app.run(p, user=ANN, session="s") for p in prompts]
     assert (refused.status, refused.reason) == ("failed", "refusal")
     assert "too long" in overflowed.error and "max_history" in overflowed.error
     assert "refused the API key" in locked_out.error and KEY[:10] not in repr(locked_out.events)
     assert last.output == "Hello."
+    assert [prompt for prompt in prompts if prompt in json.dumps(provider.bodies[-1])] == ["Harmless", "Hi"]
 
 
 @pytest.mark.parametrize("ending", ["silence", "reset", "error"])
@@ -198,7 +198,7 @@ async def test_a_last_reply_with_no_text_and_no_calls_is_asked_for_again_and_cha
     async with orchestrator(model) as app:
         run = await app.run("Hello", user=ANN)
     (failed,) = events(run, "ModelFailed")
-    assert (run.output, failed.usage.total_tokens) == ("Hi.", 18)
+    assert (run.output, run.usage.total_tokens) == ("Hi.", 36)
     assert "no text and no calls" in failed.error
 
 
@@ -221,7 +221,7 @@ async def test_a_stream_that_is_given_up_on_is_charged_by_estimate(adapter, api,
         run = await app.run("Hello", user=ANN)
     (failed,) = events(run, "ModelFailed")
     assert "Limits.model_seconds" in failed.error
-    assert failed.usage.input_tokens > 0 and 400 <= failed.usage.output_tokens <= 600
+    assert run.usage.input_tokens > 0 and 400 <= run.usage.output_tokens <= 600
 
 
 @pytest.mark.parametrize(
@@ -236,10 +236,14 @@ async def test_an_oversized_reply_fails_at_once_and_runs_no_call(model, provider
     assert "Limits.max_reply_bytes" in run.error and failed.usage.total_tokens > 0
 
 
-async def test_a_filtered_prompt_is_a_refusal(model, provider):
-    provider.script = [fail(400, "The prompt triggered our content policy.", code="content_filter")]
+async def test_a_filtered_prompt_is_a_refusal_and_is_not_sent_again(model, provider):
+    provider.script = [
+        fail(400, "The prompt triggered our content policy.", code="content_filter"),
+        Say("Hi."),
+    ]
     async with orchestrator(model) as app:
-        run = await app.run("Hello", user=ANN)
+        run, later = [await app.run(prompt, user=ANN, session="s") for prompt in ("Forbidden", "Hello")]
+    assert later.output == "Hi." and "Forbidden" not in json.dumps(provider.bodies[1])
     assert (run.status, run.reason) == ("failed", "refusal")
     assert "triggered our content policy" in repr(run.events)
 

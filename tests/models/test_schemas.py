@@ -121,3 +121,31 @@ async def test_a_value_that_the_shown_schema_no_longer_rules_out_is_still_denied
     async with orchestrator(adapter("openai", "gemini-small"), tools=[report]) as app:
         run = await app.run("Report.", user=ANN)
     assert ([call.arguments for call in run.calls], len(run.denials)) == ([{"days": 7}], 1)
+
+
+async def test_a_providers_own_host_gets_a_schema_beside_tools(adapter):
+    """Asked of the adapter directly, since no test may reach those hosts."""
+    definition = ToolDefinition(name="f", description="", parameters={"type": "object"})
+    request = HELLO.model_copy(update={"output_schema": Stop.model_json_schema(), "tools": (definition,)})
+    hosts = ["api.openai.com", "ours.openai.azure.com", "api.anthropic.com", "api.openai.com.example"]
+    wanted = [adapter("openai")._wants_structured_output(request, f"https://{host}/v1") for host in hosts]
+    assert wanted == [True, True, True, False]
+
+
+async def test_more_tools_than_chat_completions_takes_are_named_at_start_up(adapter, caplog):
+    async def ping() -> str:
+        return "Pong."
+
+    tools = [tool(name=f"ping_{number}", permission="orders:read")(ping) for number in range(129)]
+    cases = [
+        ("openai:small", 129),
+        (adapter("openai"), 129),
+        (adapter("openai"), 128),
+        (adapter("responses"), 129),
+    ]
+    warned = []
+    for model, count in cases:
+        caplog.clear()
+        async with orchestrator(model, tools=tools[:count]):
+            warned.append("'clerk' has 129 tools" in caplog.text)
+    assert warned == [True, True, False, False]

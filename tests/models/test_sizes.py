@@ -21,6 +21,7 @@ DELTAS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("api", DELTAS)
 @pytest.mark.parametrize("form", ["whole", "one event", "many events"])
 async def test_an_adapter_hangs_up_on_a_reply_that_runs_past_the_limit(adapter, provider, api, form):
@@ -38,8 +39,9 @@ async def test_an_adapter_hangs_up_on_a_reply_that_runs_past_the_limit(adapter, 
     assert await anyio.to_thread.run_sync(provider.hung_up.wait, 30)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("api", DELTAS)
-async def test_a_reply_of_exactly_the_limit_is_taken(adapter, provider, api, stream):
+async def test_a_reply_that_just_fits_is_taken(adapter, provider, api, stream):
     provider.script = [Say("字" * 100_000)]
     limit = 300_000 if api != "responses" else 601_000  # its message is also kept, to be sent back
     async with orchestrator(adapter(api, stream=stream), limits={"max_reply_bytes": limit}) as app:

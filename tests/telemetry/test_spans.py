@@ -25,6 +25,7 @@ from counterfoil.agents import (
     delegate,
     tool,
 )
+from counterfoil.agents.testing import ScriptedModel
 from counterfoil.orchestrator import Forbidden, Limits, Orchestrator
 from counterfoil.store import Store
 from tests.world import ANN, BOSS, MODEL, Latch, Office, scripted
