@@ -1,6 +1,7 @@
 """A secret file that several processes share. A reader sees it whole or not at all."""
 
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from counterfoil.credentials.errors import KeysError
 
 MAX_BYTES = 1 << 20
+ALLOW_READABLE_VARIABLE = "COUNTERFOIL_KEYS_ALLOW_READABLE"
 
 Stamp = tuple[int, int, int]
 
@@ -18,8 +20,9 @@ def _stamp(status: os.stat_result) -> Stamp:
 
 
 class KeyFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, allow_readable: bool = False) -> None:
         self.path = path.absolute()
+        self._allow_readable = allow_readable or os.environ.get(ALLOW_READABLE_VARIABLE) == "1"
 
     def stamp(self) -> Stamp | None:
         """Changes whenever the file is replaced; None if there is no file to be seen."""
@@ -31,9 +34,19 @@ class KeyFile:
     def read(self) -> tuple[bytes, Stamp]:
         with self._explained("read"), self.path.open("rb") as file:
             status = os.fstat(file.fileno())
-            if os.name == "posix" and status.st_mode & 0o027:
-                raise KeysError(f"the key file is open to other users: run `chmod 600 {self.path}`")
+            if os.name == "posix":
+                self._check_mode(status.st_mode)
             return file.read(MAX_BYTES), _stamp(status)
+
+    def _check_mode(self, mode: int) -> None:
+        if mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise KeysError(f"other users can write to the key file: run `chmod 600 {self.path}`")
+        if mode & (stat.S_IROTH | stat.S_IXOTH) and not self._allow_readable:
+            raise KeysError(
+                f"the key file is open to other users: run `chmod 600 {self.path}`. If it is a secret "
+                f"mounted in a container that has no other users, set {ALLOW_READABLE_VARIABLE}=1 or use "
+                "`Keys.load(path, allow_readable=True)`"
+            )
 
     def create(self, content: bytes) -> None:
         """Of several processes that try at once, one succeeds and the others leave its file alone."""
@@ -46,6 +59,8 @@ class KeyFile:
             # An administrator's rotation mustn't lock the service out.
             if before.st_uid != draft.stat().st_uid:
                 os.chown(draft, before.st_uid, before.st_gid)
+            if before.st_gid == draft.stat().st_gid:
+                draft.chmod(stat.S_IMODE(before.st_mode))
             draft.replace(target)
 
     @contextmanager

@@ -67,9 +67,13 @@ class Keys:
         return cls(_Ring.of(es256.generate(), ()))
 
     @classmethod
-    def load(cls, path: str | PathLike[str], create: bool = False) -> Self:
-        """The ring in a key file, which `create` makes if it is missing."""
-        file = KeyFile(Path(path))
+    def load(cls, path: str | PathLike[str], create: bool = False, *, allow_readable: bool = False) -> Self:
+        """The ring in a key file, which `create` makes if it is missing.
+
+        A file that every user can read, as Docker and Kubernetes mount secrets, is refused without
+        `allow_readable` or the environment variable COUNTERFOIL_KEYS_ALLOW_READABLE=1.
+        """
+        file = KeyFile(Path(path), allow_readable=allow_readable)
         if file.stamp() is None and create:
             file.create(cls.generate()._ring.encode())
         return cls(_read(file), file)

@@ -58,6 +58,35 @@ def test_the_key_file_is_private_and_made_only_on_request(path):
         Keys.load(path)
 
 
+@pytest.mark.parametrize("mode", [0o444, 0o644], ids=oct)
+def test_a_mounted_secret_is_usable_by_the_settings_that_its_refusal_names(mode, path, monkeypatch):
+    kid = Keys.load(path, create=True).kid
+    path.chmod(mode)
+    monkeypatch.setenv("COUNTERFOIL_KEYS_ALLOW_READABLE", "0")
+    with pytest.raises(KeysError, match=r"COUNTERFOIL_KEYS_ALLOW_READABLE=1.*allow_readable=True"):
+        Keys.load(path)
+    assert Keys.load(path, allow_readable=True).kid == kid
+    monkeypatch.setenv("COUNTERFOIL_KEYS_ALLOW_READABLE", "1")
+    assert Keys.load(path, create=True).kid == kid
+
+
+@pytest.mark.parametrize("mode", [0o664, 0o646], ids=oct)
+def test_a_key_file_that_others_can_write_is_always_refused(mode, path):
+    Keys.load(path, create=True)
+    path.chmod(mode)
+    with pytest.raises(KeysError, match="other users can write"):
+        Keys.load(path, allow_readable=True)
+
+
+def test_a_rotation_reaches_those_who_read_a_shared_file(path):
+    Keys.load(path, create=True)
+    path.chmod(0o644)
+    service, administrator = (Keys.load(path, allow_readable=True) for _ in range(2))
+    administrator.rotate()
+    service.refresh()
+    assert (service.kid, stat.S_IMODE(path.stat().st_mode)) == (administrator.kid, 0o644)
+
+
 def test_processes_that_start_at_once_share_one_key_and_lose_no_rotation(path):
     script = (
         "import sys; from counterfoil.credentials import Keys; Keys.generate(); print(flush=True); input();"
