@@ -1,6 +1,6 @@
-"""The store alone: steps a second, bytes a step, and how searches grow with the number of streams.
+"""The store alone: steps a second, bytes a step, how searches grow, and what idle waiters cost.
 
-    python -m benchmarks.store [--postgres] [steps] [searches]
+    python -m benchmarks.store [--postgres] [steps] [searches] [waiters]
 
 A step is five events of 90 to 220 bytes in two appends, with three labels and two calls of `head`.
 """
@@ -8,7 +8,9 @@ A step is five events of 90 to 220 bytes in two appends, with three labels and t
 import argparse
 import asyncio
 import os
+import random
 import sqlite3
+import statistics
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -66,6 +68,41 @@ async def step_seconds(location: str, runs: int, steps: int) -> float:
         return (time.perf_counter() - start) / (runs * steps)
 
 
+async def waiter_costs(location: str, waiters: int) -> tuple[float, float, float, float]:
+    """The share of a core that idle waiters take, and the seconds until one hears of another's append.
+
+    Then a step's time beside them against its time alone, on their own handle and on another.
+    """
+
+    async def steps_seconds(writer: Store) -> float:
+        start = time.perf_counter()
+        await run(writer, 500)
+        return time.perf_counter() - start
+
+    alone, beside, delays = [], [], []
+    async with Store(location) as other:
+        for _ in range(3):
+            async with Store(location) as store:
+                alone.append([await steps_seconds(store), await steps_seconds(other)])
+                names = [f"run/{os.urandom(16).hex()}" for _ in range(waiters)]
+                waits = [asyncio.create_task(store.wait_for_change(name, EMPTY)) for name in names]
+                await asyncio.sleep(0.5)
+                start = time.process_time()
+                await asyncio.sleep(4)
+                share = (time.process_time() - start) / 4
+                beside.append([await steps_seconds(store), await steps_seconds(other)])
+                for name, wait in zip(names[:10], waits, strict=False):
+                    await asyncio.sleep(random.uniform(0.03, 0.06))
+                    await other.append(Append(name, EMPTY, [Entry(b"")], 0))
+                    start = time.perf_counter()
+                    await wait
+                    delays.append(time.perf_counter() - start)
+                for wait in waits:
+                    wait.cancel()
+    own, foreign = (min(times[n] for times in beside) / min(times[n] for times in alone) for n in (0, 1))
+    return share, statistics.median(delays), own, foreign
+
+
 async def fill(store: Store, streams: int) -> None:
     def stream(name: str, at: int, state: str, *labels: tuple[str, str]) -> Append:
         return Append(name, EMPTY, [Entry(BODIES[0], labels), Entry(BODIES[1])], at, SEAL, state, labels)
@@ -106,6 +143,12 @@ async def measure(folder: Path, server, parts: list[str]) -> None:
                 line = f"{kind}, {runs} at once: {best * 1000:.2f} ms a step ({best / floor:.2f} x raw)"
                 size = Path(places[0]).stat().st_size // (runs * steps) if kind == "SQLite" else None
                 print(f"{line}, {1 / best:,.0f} steps/s" + (f", {size:,} bytes a step" if size else ""))
+    for kind in kinds if "waiters" in parts else []:
+        share, delay, own, foreign = await waiter_costs(await location(kind), 2_000)
+        print(
+            f"{kind}, 2,000 idle waiters: {share:.1%} of a core, woken in {delay * 1000:.0f} ms; "
+            f"a step takes {own:.2f} x as long on their handle and {foreign:.2f} x on another"
+        )
     for kind in kinds if "searches" in parts else []:
         small, large = await search_seconds(await location(kind), await location(kind))
         print(f"\n{kind + ', ms at':28}{'10,000':>8}{'100,000':>9}{'ratio':>7}")
@@ -117,7 +160,7 @@ async def measure(folder: Path, server, parts: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["steps", "searches"], help="steps, searches or both")
+    parser.add_argument("parts", nargs="*", default=["steps", "searches", "waiters"], help="by default, all")
     parser.add_argument("--postgres", action="store_true", help="also on a temporary PostgreSQL cluster")
     options = parser.parse_args()
     with ExitStack() as stack:

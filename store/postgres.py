@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from functools import partial
 
-from counterfoil.store import schema
+from counterfoil.store import postgres_url, schema
 from counterfoil.store.batching import Batcher
 from counterfoil.store.changes import Call, names_in
 from counterfoil.store.database import CHUNK_ROWS, Chunk, Hint, Rows, page_of
@@ -38,7 +38,8 @@ class PostgreSQL:
     def __init__(self, url: str, location: str, *, read_only: bool, timeout: float) -> None:
         self.id = ""
         self._location, self._read_only = location, read_only
-        pool = partial(Pool, url, location, read_only=read_only, timeout=timeout)
+        server = postgres_url.parse(url, location)
+        pool = partial(Pool, server, location, read_only=read_only, timeout=timeout)
         self._readers, self._writer, self._listener = pool(size=READERS), pool(size=1), pool(size=1)
         self._locks = AdvisoryLocks(pool)
         self._notices = Notices(self._readers, self._listener, lambda: self.id)
@@ -124,7 +125,6 @@ class PostgreSQL:
 
         async with self._writer.connection() as connection:
             # VACUUM succeeds even where it skips a table that the role doesn't own. It only warns.
-            await connection.execute("SET client_min_messages = warning")
             connection.add_log_listener(note)
             try:
                 await connection.execute(f"VACUUM {', '.join(schema.COLUMNS)}")

@@ -31,6 +31,15 @@ def postgres_programs():
     return Path(found).resolve().parent if found else None
 
 
+def as_a_plain_user(folder):
+    """Options for `subprocess`. PostgreSQL and PgBouncer refuse to run as root."""
+    if os.geteuid() != 0:
+        return {"cwd": folder}
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    return {"cwd": folder, "user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
 class Postgres:
     """A cluster in a temporary folder. Its URLs hold `PASSWORD`, which it really asks for."""
 
@@ -39,17 +48,23 @@ class Postgres:
         self._programs, self._folder, self._durable = programs, folder, durable
         self._numbers = itertools.count(1)
         self._process = None
-        self._as = {"cwd": folder}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            nobody = pwd.getpwnam("nobody")
-            self._as |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+        self._as = as_a_plain_user(folder)
         (folder / "password").write_text(PASSWORD)
         (folder / "password").chmod(0o644)
         options = "-D data -U counterfoil --pwfile password -A password -E UTF8 --locale C --no-sync"
         subprocess.run(
             [programs / "initdb", *options.split()], check=True, stdout=subprocess.DEVNULL, **self._as
         )
+
+    def offer_tls(self, certificate, key):
+        """From the next start."""
+        data = self._folder / "data"
+        for name, content in ("server.crt", certificate), ("server.key", key):
+            (data / name).write_bytes(content)
+            (data / name).chmod(0o600)
+            os.chown(data / name, data.stat().st_uid, data.stat().st_gid)
+        with (data / "postgresql.conf").open("a") as settings:
+            settings.write("ssl = on\n")
 
     def url(self, database="postgres"):
         return f"postgresql://counterfoil:{PASSWORD}@127.0.0.1:{self.port}/{database}?sslmode=disable"
@@ -101,18 +116,50 @@ class Postgres:
 
 
 @contextmanager
-def temporary_postgres(*, durable=False):
+def temporary_postgres(*, durable=False, tls=None):
     """A running `Postgres`, for a fixture to yield. Skips the test where there can't be one.
 
-    Without `durable`, commits survive the server's crash but not the machine's.
+    Without `durable`, commits survive the server's crash but not the machine's. `tls` is a certificate and
+    its key, as PEM.
     """
     pytest.importorskip("asyncpg", reason='needs asyncpg: pip install ".[postgres]"')
     if (programs := postgres_programs()) is None:
         pytest.skip("needs PostgreSQL's initdb and postgres (Debian: apt-get install postgresql)")
     with tempfile.TemporaryDirectory(prefix="counterfoil-postgres-") as folder:
         server = Postgres(programs, Path(folder), durable)
+        if tls:
+            server.offer_tls(*tls)
         try:
             server.start()
             yield server
         finally:
             server.stop()
+
+
+@contextmanager
+def temporary_pgbouncer(server, **settings):
+    """A PgBouncer in front of `server`, with default settings but for those given. Yields its port."""
+    if (program := shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")) is None:
+        pytest.skip("needs PgBouncer (Debian: apt-get install pgbouncer)")
+    port = free_port()
+    settings |= {"listen_addr": "127.0.0.1", "listen_port": port, "unix_socket_dir": ""}
+    settings |= {"auth_type": "scram-sha-256", "auth_file": "users"}
+    lines = ["[databases]", f"* = host=127.0.0.1 port={server.port}", "[pgbouncer]"]
+    lines += [f"{name} = {value}" for name, value in settings.items()]
+    with tempfile.TemporaryDirectory(prefix="counterfoil-pgbouncer-") as name:
+        folder = Path(name)
+        for file, text in ("pgbouncer.ini", "\n".join(lines)), ("users", f'"counterfoil" "{PASSWORD}"'):
+            (folder / file).write_text(text + "\n")
+            (folder / file).chmod(0o644)
+        with (folder / "log").open("wb") as log:
+            process = subprocess.Popen([program, "pgbouncer.ini"], stderr=log, **as_a_plain_user(folder))
+        try:
+            deadline = time.monotonic() + 60
+            while "process up" not in (folder / "log").read_text():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"PgBouncer did not start:\n{(folder / 'log').read_text()}")
+                time.sleep(0.01)
+            yield port
+        finally:
+            process.kill()
+            process.wait()
