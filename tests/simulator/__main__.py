@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 
-from tests.simulator.naive import Violation
+from tests.simulator.checkers.naive import Violation
 from tests.simulator.simulation import Simulation
 
 

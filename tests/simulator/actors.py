@@ -26,8 +26,10 @@ PEM = (
     )
     .decode()
 )
-BETA = Related("enabled", "feature:beta")
+BETA = Related("enabled", sc.BETA)
 FOR_EVER = 10**6
+NOTICE_SECONDS = 0.2
+"""Long enough for a driver to see what another process has appended."""
 
 
 class Answer(BaseModel):
@@ -40,16 +42,22 @@ def agents_of(process):
             plan.name,
             model=RandomModel(process),
             instructions=_instructions if plan.personal else "Work.",
-            tools=[_tool(process.code.tools[name]) for name in plan.tools],
+            tools=[_tool(process.code.tools[name], process.code.wording) for name in plan.tools],
             delegates=plan.delegates,
             permission=plan.permission,
-            requires=BETA if plan.feature else None,
+            requires=_agent_requires(plan),
             output=Answer if plan.typed else None,
             max_history=plan.max_history,
             scope=None if plan.scope is None else Scope.model_validate(plan.scope),
         )
         for plan in process.code.agents.values()
     ]
+
+
+def _agent_requires(plan):
+    if plan.lookup:
+        return Related("enabled", sc.BETA, _lookup)
+    return BETA if plan.feature else None
 
 
 def _instructions(user, context):
@@ -73,7 +81,7 @@ class RandomModel:
             await self._fail()
         busy = sim.replies[run] <= sim.replies_per_run and rng.random() < (0.92 if grant == "g1" else 0.75)
         calls = [self._call(request) for _ in range(rng.choice([1, 1, 2, 2, 3, 4]) if busy else 0)]
-        stop = rng.choice(["length", "length", "refusal"]) if self._misbehaves(0.2) else "done"
+        stop = rng.choice(["length", "refusal"]) if self._misbehaves(0.2) else "done"
         if calls and sim.fault("meddling"):
             await sim.people.meddle(run, grant, calls[0][1])
         await self.process.alive()
@@ -93,11 +101,13 @@ class RandomModel:
         )
 
     async def _fail(self):
-        how = self.rng.choice(["busy", "busy", "busy", "later", "hang", "fatal", "bug"])
+        how = self.rng.choice(["busy", "busy", "busy", "later", "hang", "fatal", "too long", "bug"])
         if how == "hang":
             await asyncio.sleep(FOR_EVER)
         if how == "bug":
             raise KeyError("choices")
+        if how == "too long":
+            raise ModelError(how, too_long=True)
         raise ModelError(how, retryable=how != "fatal", retry_after=0.1 if how == "later" else None)
 
     def _misbehaves(self, weight=1):
@@ -184,7 +194,7 @@ async def export(ctx: ToolContext) -> str:
 
 
 @cache
-def _tool(plan):
+def _tool(plan, description):
     requires = [BETA] if plan.feature else []
     if plan.viewer_of:
         requires.append(Related("viewer", f"order:{{{plan.viewer_of}}}", _lookup if plan.lookup else None))
@@ -194,6 +204,8 @@ def _tool(plan):
         expires=sc.APPROVAL_SECONDS,
         requires=Related("auditor", "order:{order_id}") if plan.auditor else None,
     )
+    function = globals()[plan.name]
+    function.__doc__ = description
     return tool(
         permission=plan.permission,
         requires=requires,
@@ -201,7 +213,7 @@ def _tool(plan):
         read_only=plan.read_only,
         idempotent=plan.idempotent,
         approval=approval if plan.approval else None,
-    )(globals()[plan.name])
+    )(function)
 
 
 def _identity(ctx):
@@ -232,11 +244,21 @@ def _begin(ctx, name, arguments):
 
 
 async def _work(ctx, name, arguments):
-    started, sim = _begin(ctx, name, arguments), ctx.deps.sim
+    started, process, sim = _begin(ctx, name, arguments), ctx.deps, ctx.deps.sim
+    seconds = FOR_EVER if sim.fault("tool_hangs") else sim.delay()
+    if sim.fault("lost_lock_in_tool"):
+        sim.people.lose_locks(process)
+        seconds += NOTICE_SECONDS
     try:
-        await asyncio.sleep(FOR_EVER if sim.fault("tool_hangs") else sim.delay())
+        if sim.fault("stop_in_tool"):
+            await _outlast_revocation(ctx, started)
+        await asyncio.sleep(seconds)
     except asyncio.CancelledError:
-        if sim.over or sim.rng.random() < 0.7:
+        if sim.over:
+            raise
+        sim.note("cancelled", process, effect=started.tick)
+        if sim.rng.random() < 0.7:  # as a tool does that undoes its work in `finally`
+            _token(ctx, started)
             raise
         sim.seen["a tool ignored its cancellation"] += 1
     await ctx.deps.alive()
@@ -244,6 +266,14 @@ async def _work(ctx, name, arguments):
         with suppress(StoreError):
             await sim.people.change_tuples(ctx.deps, ctx.relations, ctx.tenant)
     return _finish(ctx, started)
+
+
+async def _outlast_revocation(ctx, started):
+    """Ask for a token the moment that `revoke` returns, in this process or in another."""
+    people, grant = ctx.deps.sim.people, ctx.idempotency_key.rpartition(":")[2].partition("-")[0]
+    await asyncio.wait([people.start(people.revoke, ctx.run_id, people.rng.choice([grant, "g1"]))])
+    _token(ctx, started)
+    await asyncio.sleep(NOTICE_SECONDS)
 
 
 def _finish(ctx, started):
@@ -261,16 +291,24 @@ def _finish(ctx, started):
 
 
 def _secret(ctx, started):
-    sim = ctx.deps.sim
-    if sim.rng.random() < 0.15:
+    rng = ctx.deps.sim.rng
+    if rng.random() < 0.15:
         return PEM
+    if token := _token(ctx, started):
+        ctx.deps.sim.seen["a tool leaked its token"] += 1
+        return rng.choice([token, f"Bearer {token}.", token.rpartition(".")[2]])
+    return "no token"
+
+
+def _token(ctx, started):
+    sim = ctx.deps.sim
     try:
         token = ctx.token("billing")
     except Exception as error:
         sim.note("no_token", ctx.deps, effect=started.tick, error=repr(error))
-        return "no token"
+        return None
     sim.note("token", ctx.deps, effect=started.tick, token=token)
-    return sim.rng.choice([token, f"Bearer {token}.", token.rpartition(".")[2]])
+    return token
 
 
 async def _host_answers(process, kind, answer, **about):
@@ -285,8 +323,8 @@ async def _host_answers(process, kind, answer, **about):
 
 
 async def _lookup(ctx, name):
-    owns = ctx.deps.sim.rng.random() < 0.4
-    tuples = [[ctx.user.id, "reader", name]] if owns else []
+    relation, odds = ("enabled", 0.7) if name == sc.BETA else ("reader", 0.4)
+    tuples = [[ctx.user.id, relation, name]] if ctx.deps.sim.rng.random() < odds else []
     await _host_answers(ctx.deps, "lookup", tuples, run=ctx.run_id, object=name, identity=_identity(ctx))
     return map(tuple, tuples)
 

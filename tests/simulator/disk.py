@@ -95,10 +95,18 @@ class SimulatedStore(Store):
             await asyncio.sleep(0)
         await self.process.alive()
 
+    def _note(self, kind, **details):
+        """The task's name tells a run's driver from the other readers and writers in its process."""
+        self.sim.note(kind, self.process, task=asyncio.current_task().get_name(), **details)
+
+    def _failure(self, message):
+        self._note("store_failed")
+        return StoreError(message)
+
     async def _ask(self, question):
         await self._travel()
         if self.sim.fault("read_error"):
-            raise StoreError("The simulated disk can't be read.")
+            raise self._failure("The simulated disk can't be read.")
         answer = question()
         await self._travel()
         return answer
@@ -116,7 +124,7 @@ class SimulatedStore(Store):
         if self.sim.fault("crash_before_append"):
             await self.process.crash()
         if self.sim.fault("append_error"):
-            raise StoreError("The simulated disk is full.")
+            raise self._failure("The simulated disk is full.")
         if not self._land(appends):
             self.sim.seen["an append conflicted"] += 1
             await self._travel()
@@ -125,7 +133,7 @@ class SimulatedStore(Store):
             await self.process.crash()
         await self._travel()
         if self.sim.fault("lost_acknowledgement"):
-            raise StoreError("The simulated connection broke, and the append may have landed.")
+            raise self._failure("The simulated connection broke, and the append may have landed.")
 
     def _land(self, appends):
         if any(self.disk.head(append.stream) != append.after for append in appends):
@@ -138,7 +146,7 @@ class SimulatedStore(Store):
             stream.labels.update(append.labels)
             if append.stream.startswith(("run/", "relations/")):
                 events = [json.loads(body) for body in bodies]
-                self.sim.note("landed", self.process, stream=append.stream, events=events)
+                self._note("landed", stream=append.stream, length=stream.head.seq, events=events)
         self._announce([append.stream for append in appends])
         return True
 
@@ -147,7 +155,10 @@ class SimulatedStore(Store):
             found = self.disk.streams.get(stream) or Stream(0)
             return Page(found.records[after:][:limit], found.head, found.seal, found.state)
 
-        return await self._ask(page)
+        found = await self._ask(page)
+        if stream.startswith("run/") and found.records:
+            self._note("read", stream=stream, length=found.records[-1].seq)
+        return found
 
     async def head(self, stream):
         return await self._ask(partial(self.disk.head, stream))

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from contextvars import Context
 from datetime import timedelta
 
 from counterfoil.agents import DefinitionError
@@ -14,6 +13,13 @@ from tests.simulator import scenario as sc
 from tests.simulator.actors import CALLER
 
 
+def _kind_of(error):
+    if isinstance(error, LogError) and "Upgrade Counterfoil" in str(error):
+        return "told_to_upgrade"
+    refusal = isinstance(error, CounterfoilError | StoreError | RelationError | DefinitionError)
+    return "refused" if refusal and not isinstance(error, LogError | Conflict) else "bug"
+
+
 class People:
     def __init__(self, sim):
         self.sim, self.rng = sim, sim.rng
@@ -21,15 +27,17 @@ class People:
         self.wishes, self.loans, self.sessions = [], [], {}
         self.tenants = sc.TENANTS[: self.rng.randint(1, 2)]
         self.users = sc.USERS[: self.rng.randint(1, 3)]
-        self.permissions = {}
+        self.permissions, wildcards = {}, 0.7 if sim.upgrade == "source" else 0.1
         for tenant in sc.TENANTS:
             self.permissions |= {(tenant, sc.BOSS): {sc.APPROVE}, (tenant, sc.INTERN): {sc.READ}}
             for user in sc.USERS:
                 held = sc.some(self.rng, [*sc.PERMISSIONS, sc.APPROVE], self.rng.choice([0.5, 0.95]))
-                self.permissions[tenant, user] = {sc.EVERYTHING} if self.rng.random() < 0.1 else set(held)
+                self.permissions[tenant, user] = (
+                    {sc.EVERYTHING} if self.rng.random() < wildcards else set(held)
+                )
 
-    def principal(self, tenant, user):
-        return Principal(user, () if self.sim.has_source else self.permissions[tenant, user], tenant)
+    def principal(self, process, tenant, user):
+        return Principal(user, () if process.has_source else self.permissions[tenant, user], tenant)
 
     def start(self, action, *args, process=None):
         """Do something as one request to a process. If that process dies, the task never ends."""
@@ -40,18 +48,16 @@ class People:
             try:
                 await process.opened.wait()
                 await action(process, *args)
-            except (CounterfoilError, StoreError, RelationError, DefinitionError) as error:
-                expected = not isinstance(error, LogError | Conflict)
-                self.sim.note("refused" if expected else "bug", process, action=action.__name__, error=error)
             except Exception as error:
-                self.sim.note("bug", process, action=action.__name__, error=error)
+                self.sim.note(_kind_of(error), process, action=action.__name__, error=error)
 
-        task = asyncio.create_task(request(), name=action.__name__, context=Context())
-        self.tasks.append((process, task))
+        task = asyncio.create_task(request(), context=process.context())
+        self.tasks.append((process, action.__name__, task))
         return task
 
     def unanswered(self):
-        return [task for process, task in self.tasks if not process.dead and not task.done()]
+        """The requests that have yet to return, with the names of their actions."""
+        return {task: name for process, name, task in self.tasks if not process.dead and not task.done()}
 
     def interfere(self):
         odds = {
@@ -75,7 +81,7 @@ class People:
         user, order = self.sim.owners.get(run), (arguments or {}).get("order_id")
         choices = [(self.revoke, run, grant), (self.jump,)]
         if user:
-            choices += [(self.change_permission, user)] * 2
+            choices += [(self.change_permission, user)] * 2 + [(self.bar_from_agents, user)] * 3
         if user and order:
             choices += [(self.relate, user[0], (user[1], "blocked", f"order:{order}"))] * 6
         await asyncio.wait([self.start(*self.rng.choice(choices))], timeout=0.3)
@@ -105,7 +111,7 @@ class People:
         return wish
 
     async def ask(self, process, wish):
-        app, rng, user = process.app, self.rng, wish["user"] and self.principal(*wish["user"])
+        app, rng, user = process.app, self.rng, wish["user"] and self.principal(process, *wish["user"])
         self.sim.note("wish", process, wish=wish, permissions=sorted(user.permissions if user else ()))
         options = {"agent": wish["agent"], "context": wish["context"]}
         if wish["trial"]:
@@ -167,10 +173,10 @@ class People:
             if self.sim.fault("meddling"):
                 await self.meddle(run, call.grant, call.arguments)
             if rng.random() < 0.2:
-                inbox = await app.approvals(by=self.principal(*by))
+                inbox = await app.approvals(by=self.principal(process, *by))
                 self.sim.note("inbox", process, by=by, calls=[(item.run_id, item.id) for item in inbox])
             self.sim.note("answering", process, run=run, call=call.id, by=by, approved=approved)
-            await (app.approve if approved else app.reject)(run, call.id, by=self.principal(*by))
+            await (app.approve if approved else app.reject)(run, call.id, by=self.principal(process, *by))
             self.sim.note("answered", process, run=run, call=call.id, by=by, approved=approved)
         if not fit and rng.random() < 0.8:
             await self.resume(process, run)
@@ -234,7 +240,20 @@ class People:
 
     async def change_permission(self, process, user=None):
         user = user or (self.rng.choice(self.tenants), self.rng.choice(self.users))
+        self._spell_out(user)
         self.permissions[user] ^= set(self.rng.sample(sc.PERMISSIONS, 2))
+
+    async def bar_from_agents(self, process, user):
+        """Take away all that an agent or a trial can require."""
+        self._spell_out(user)
+        self.permissions[user] -= {sc.SENIOR, sc.TRIAL}
+        tenant, delete = user[0], [(user[1], "enabled", sc.BETA)]
+        revision = await process.app.relations.tenant(tenant).write([], delete)
+        self.sim.note("related", process, tenant=tenant, revision=revision, delete=delete)
+
+    def _spell_out(self, user):
+        if sc.EVERYTHING in self.permissions[user]:
+            self.permissions[user] = {*sc.PERMISSIONS, sc.APPROVE}
 
     # Accidents.
 
@@ -249,6 +268,20 @@ class People:
             self.recover,
             process=self.rng.choice([p for p in self.sim.processes if p is not process] or [process]),
         )
+
+    async def upgrade(self, process):
+        """Replace a process with today's program, or start that beside it."""
+        how = self.rng.choice(["restart", "kill", "beside"])
+        self.sim.upgraded = True
+        if self.sim.upgrade == "source":
+            for user in [user for user in self.permissions if user[1] in self.users]:
+                await self.change_permission(process, user)
+        if how == "restart":
+            await self.restart(process)
+        elif how == "kill":
+            process.die()
+        else:
+            self.start(self.recover, process=self.sim.boot(process.code))
 
     async def restart(self, process):
         if not process.closing:

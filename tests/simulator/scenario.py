@@ -12,6 +12,7 @@ PERMISSIONS = (READ, WRITE, FILES, REFUND, SENIOR, TRIAL)
 TENANTS = ("default", "north")
 USERS = ("user:ann", "user:bob", "user:cy")
 BOSS, INTERN = "user:boss", "user:intern"
+BETA = "feature:beta"
 NO_APPROVAL_UP_TO, APPROVAL_SECONDS = 10, 600
 MAX_SKEW_SECONDS = 3
 
@@ -94,6 +95,8 @@ class AgentPlan:
     delegates: tuple
     permission: str | None
     feature: bool
+    lookup: bool
+    """The host is asked, too, whether the user has the feature."""
     personal: bool
     """Its instructions are a function of the user."""
     typed: bool
@@ -107,6 +110,8 @@ class Code:
     agents: dict
     max_depth: int
     limits: dict
+    wording: str
+    """The description of every tool."""
 
     def reachable(self, agent):
         names = [agent]
@@ -127,6 +132,7 @@ class Rates:
     append_error: float = 0.02
     lost_acknowledgement: float = 0.02
     lost_lock: float = 0.04
+    lost_lock_in_tool: float = 0.15
     read_error: float = 0.004
     host_error: float = 0.12
     model_error: float = 0.12
@@ -134,6 +140,7 @@ class Rates:
     tool_hangs: float = 0.12
     misbehaviour: float = 0.25
     meddling: float = 0.3
+    stop_in_tool: float = 0.2
 
 
 def random_rates(rng):
@@ -186,7 +193,8 @@ def random_code(rng):
             tools=tuple(some(rng, tools, rng.choice([0.2, 0.6, 0.9]))),
             delegates=tuple(some(rng, names, 0.6)),
             permission=SENIOR if rng.random() < 0.2 else None,
-            feature=rng.random() < 0.1,
+            feature=(feature := rng.random() < 0.2),
+            lookup=feature and rng.random() < 0.5,
             personal=rng.random() < 0.3,
             typed=rng.random() < 0.2,
             max_history=rng.choice([0, 4, 12]) if rng.random() < 0.3 else None,
@@ -206,7 +214,7 @@ def random_code(rng):
         "host_seconds": 0.2,
         "backoff_seconds": 0.02,
     }
-    return _assemble(rng, tools, agents, rng.randint(1, 3), limits)
+    return _assemble(rng, tools, agents, rng.randint(1, 3), limits, "Does it.")
 
 
 def next_version(rng, code):
@@ -230,12 +238,14 @@ def next_version(rng, code):
         )
         for name in kept
     }
-    return _assemble(rng, tools, agents, rng.randint(1, 3), code.limits)
+    return _assemble(
+        rng, tools, agents, rng.randint(1, 3), code.limits, rng.choice([code.wording, "Does it well."])
+    )
 
 
-def _assemble(rng, tools, agents, max_depth, limits):
+def _assemble(rng, tools, agents, max_depth, limits, wording):
     used = {name: tool for name, tool in tools.items() if any(name in a.tools for a in agents.values())}
-    code = Code(used, agents, max_depth, limits)
+    code = Code(used, agents, max_depth, limits, wording)
     for name, agent in agents.items():
         scope = random_scope(rng, [used[tool] for tool in code.reachable(name)])
         agents[name] = replace(agent, scope=scope if rng.random() < 0.3 else None)
@@ -251,7 +261,7 @@ def random_tuple(rng):
             (user, "blocked", order),
             (user, "member", "group:staff"),
             ("group:staff#member", "reader", order),
-            (user, "enabled", "feature:beta"),
+            (user, "enabled", BETA),
             (BOSS, "auditor", order),
         ]
     )
@@ -273,7 +283,7 @@ def first_tuples(rng):
     orders = [f"order:{number}" for number in VALUES["order_id"]]
     return [
         *some(rng, [(user, "reader", order) for user in USERS for order in orders], rng.choice([0.3, 0.8])),
-        *some(rng, [(user, "enabled", "feature:beta") for user in USERS], 0.7),
+        *some(rng, [(user, "enabled", BETA) for user in USERS], 0.7),
         *some(rng, [(user, "auditor", order) for user in (BOSS, INTERN, *USERS) for order in orders], 0.75),
         *(random_tuple(rng) for _ in range(3)),
     ]

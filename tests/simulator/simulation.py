@@ -10,16 +10,20 @@ from types import SimpleNamespace
 
 from counterfoil.credentials import Keys
 from counterfoil.orchestrator import Limits, Orchestrator
+from counterfoil.orchestrator.core.rules import TODAY
 from tests.simulator import actors
 from tests.simulator import scenario as sc
+from tests.simulator.audit import audit, no_clock
 from tests.simulator.checkers import check
-from tests.simulator.disk import Disk, SimulatedStore, Stream
-from tests.simulator.loop import Stuck, VirtualLoop, sealed_off
-from tests.simulator.naive import Violation, require
+from tests.simulator.checkers.naive import Violation, require
+from tests.simulator.disk import Disk, SimulatedStore
+from tests.simulator.loop import Stuck, sealed_off
+from tests.simulator.older import IS_OLDER, MixedLoop, older_questions
 from tests.simulator.people import People
 
 KEYS = Keys.from_pem(actors.PEM)
 EPOCH = 1_900_000_000
+NEWEST_RULES = TODAY.version
 MAX_PROCESSES = 8
 PATIENCE_SECONDS = 60
 UNFINISHED = ("queued", "running", "waiting")
@@ -28,8 +32,11 @@ UNFINISHED = ("queued", "running", "waiting")
 class Process:
     """An orchestrator. Once it is dead, none of its tasks gets through to the store or to user code."""
 
-    def __init__(self, sim, code, **options):
+    def __init__(self, sim, code, *, outdated=False, **options):
         self.sim, self.code, self.dead, self.closing = sim, code, False, False
+        self.rules = 1 if outdated and sim.upgrade == "rules" else NEWEST_RULES
+        self.has_source = not outdated if sim.upgrade == "source" else sim.has_source
+        self.outdated = outdated
         self.number = sim.started = sim.started + 1
         skew = sim.rng.choice([0, 0, sim.rng.uniform(0, sc.MAX_SKEW_SECONDS)])
         self.opened = asyncio.Event()
@@ -37,7 +44,7 @@ class Process:
             *actors.agents_of(self),
             store=SimulatedStore(self),
             relation_model=sc.CONDITIONAL_MODEL if sim.has_conditions else sc.RELATION_MODEL,
-            permission_source=actors.permission_source(self) if sim.has_source else None,
+            permission_source=actors.permission_source(self) if self.has_source else None,
             deps=actors.deps(self),
             max_depth=code.max_depth,
             limits=Limits(**code.limits),
@@ -46,6 +53,12 @@ class Process:
 
     def __repr__(self):
         return f"p{self.number}"
+
+    def context(self):
+        """For a task that enters this process."""
+        context = Context()
+        context.run(IS_OLDER.set, self.rules == 1)
+        return context
 
     async def open(self):
         await self.app.__aenter__()
@@ -74,6 +87,7 @@ class Process:
     def _make_way(self):
         if not self.closing:
             self.closing = True
+            self.sim.note("closing", self)
             self.sim.processes.remove(self)
             successor = self.sim.boot(self.sim.rng.choice(self.sim.versions))
             if self.sim.rng.random() < 0.7:
@@ -82,12 +96,15 @@ class Process:
 
 class Simulation:
     def __init__(self, seed):
-        self.seed, self.rng, self.loop = seed, random.Random(seed), VirtualLoop()
+        self.seed, self.rng, self.loop = seed, random.Random(seed), MixedLoop()
         rng = self.rng
         self.versions = [sc.random_code(rng)]
         if rng.random() < 0.4:
             self.versions.append(sc.next_version(rng, self.versions[0]))
         self.rates, self.has_source = sc.random_rates(rng), rng.random() < 0.5
+        self.upgrade = rng.choice([None, None, None, "rules", "rules", "source"])
+        """What the first processes lack, and later ones have: today's rules, or a permission source."""
+        self.upgraded = self.upgrade is None
         self.has_conditions = rng.random() < 0.3
         self.replies_per_run, self.replies = rng.randint(2, 7), Counter()
         self.disk, self.processes, self.people = Disk(), [], People(self)
@@ -133,9 +150,10 @@ class Simulation:
         )
 
     def boot(self, code):
-        process = Process(self, code)
+        process = Process(self, code, outdated=not self.upgraded)
         self.processes.append(process)
-        self.people.tasks.append((process, self.loop.create_task(process.open(), context=Context())))
+        opening = self.loop.create_task(process.open(), context=process.context())
+        self.people.tasks.append((process, "open", opening))
         return process
 
     def run(self):
@@ -145,8 +163,11 @@ class Simulation:
                 "bug", None, action=context["message"], error=context.get("exception")
             )
         )
-        with sealed_off(
-            self.seed, lambda: 0.5 if self.fault("tool_hangs") else self.delay(), self.texts.append
+        with (
+            sealed_off(
+                self.seed, lambda: 0.5 if self.fault("tool_hangs") else self.delay(), self.texts.append
+            ),
+            older_questions(),
         ):
             try:
                 self.loop.run_until_complete(self._main())
@@ -164,7 +185,7 @@ class Simulation:
             await self._settle()
         finally:
             check(self)  # what it finds comes first, and is usually the cause of a run's not ending
-        await self._replay()
+        await self._audit()
 
     async def _prepare(self):
         people = self.people
@@ -180,13 +201,19 @@ class Simulation:
     async def _storm(self):
         self.calm, rng, people = False, self.rng, self.people
         steps = ["ask"] * rng.randint(1, 4) + ["interfere"] * rng.choice([2, 8, 14])
+        steps += ["upgrade"] * (not self.upgraded and rng.random() < 0.7)
         for step in ["ask", *rng.sample(steps, len(steps))]:
             if step == "ask":
                 people.start(people.ask, people.new_wish())
+            elif step == "upgrade":
+                people.start(people.upgrade)
             else:
                 people.interfere()
             await asyncio.sleep(self.delay())
         await self._quiet()
+        if not self.upgraded:  # the runs that are left now wait for approvers
+            people.start(people.upgrade)
+            await self._quiet()
         for _ in range(4):
             if self.unfinished():
                 people.start(people.answer)
@@ -198,14 +225,15 @@ class Simulation:
     async def _quiet(self):
         deadline = self.loop.time() + PATIENCE_SECONDS
         while tasks := self.people.unanswered():
-            names = ", ".join(task.get_name() for task in tasks)
+            names = ", ".join(tasks.values())
             require(self.loop.time() < deadline, "Ends", f"these requests never returned: {names}")
             await asyncio.wait(tasks, timeout=0.5)
 
     async def _settle(self):
         """With no more faults, `recover` and approvers are all that it takes to end every run."""
         people = self.people
-        keeper = next((p for p in self.processes if p.code is self.versions[0]), None)
+        self.upgraded = True
+        keeper = next((p for p in self.processes if p.code is self.versions[0] and not p.outdated), None)
         keeper = keeper or self.boot(self.versions[0])  # the version that has every agent
         for attempt in range(40):
             if not self.unfinished():
@@ -224,45 +252,10 @@ class Simulation:
         await self._quiet()
         require(not self.disk.locks, "Ends", f"these locks were never released: {list(self.disk.locks)}")
 
-    async def _replay(self):
-        def no_clock():
-            raise Violation("Exact", "replay read the clock")
-
-        auditor = Process(self, self.versions[-1], keys=Keys.from_jwks(KEYS.jwks()), clock=no_clock)
-        before = len(self.trace)
-        async with auditor.app as app:
-            for run in self.owners:
-                found = await app.replay(run)
-                require(found.identical, "Exact", f"{run} replays differently: {found.divergences[:1]}")
-            if forged := self._forge():
-                run, seq = forged
-                places = [divergence.seq for divergence in (await app.replay(run)).divergences]
-                require(
-                    places[:1] == [seq], "Exact", f"event {seq} of {run} was forged; replay named {places}"
-                )
-        require(len(self.trace) == before, "Exact", "replay touched a model, a tool, the host or the log")
-
-    def _forge(self):
-        """Turn one verdict into its opposite, with the chain redone."""
-        verdicts = [
-            record
-            for run in self.owners
-            for record in self.disk.streams[f"run/{run}"].records
-            if record.body.startswith((b'{"type":"call.denied"', b'{"type":"call.allowed"'))
-        ]
-        if not verdicts:
-            return None
-        record = self.rng.choice(verdicts)
-        event = json.loads(record.body)
-        opposite = {"type": "call.allowed", "v": event["v"], "call": event["call"]}
-        if event["type"] == "call.allowed":
-            opposite |= {"type": "call.denied", "reason": "scope", "code": 403, "message": "No."}
-        bodies = [other.body for other in self.disk.streams[record.stream].records]
-        bodies[record.seq - 1] = json.dumps(opposite).encode()
-        self.disk.streams[record.stream] = Stream(0)
-        self.disk.streams[record.stream].extend(record.stream, bodies)
-        self.seen["a verdict was forged"] += 1
-        return record.stream.removeprefix("run/"), record.seq
+    async def _audit(self):
+        public_keys = Keys.from_jwks(KEYS.jwks())
+        async with Process(self, self.versions[-1], keys=public_keys, clock=no_clock).app as app:
+            await audit(self, app)
 
     def digest(self):
         """Of everything that happened, and when."""
@@ -273,4 +266,5 @@ class Simulation:
 
 
 async def _leave(process):
+    process.sim.note("closing", process)
     await process.app.__aexit__(None, None, None)

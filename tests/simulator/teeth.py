@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from tests.simulator.naive import Violation
+from tests.simulator.checkers.naive import Violation
 from tests.simulator.simulation import Simulation
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulator.naive import Violation
+from tests.simulator.checkers.naive import Violation
 from tests.simulator.simulation import Simulation
 from tests.simulator.teeth import MUTATIONS, applied, first_failure, mutant
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tests.simulator import scenario as sc
-from tests.simulator.naive import Authority, has
+from tests.simulator.checkers.naive import Authority, has, require
 
 
 @dataclass(eq=False)
@@ -23,6 +23,8 @@ class Agent:
     amount_spent: float = 0
     revoked: bool = False
     ended: str | None = None
+    ended_at: int = 0
+    """The position of its ending among the run's events."""
     withdrawn: bool = False
     """Its run is left out of its session's later requests."""
     calls: dict = field(default_factory=dict)
@@ -39,6 +41,10 @@ class Agent:
         return 1 + self.replies + self.corrections + len(self.own_calls)
 
     @property
+    def out_of_tokens(self):
+        return any(payer.tokens_spent >= payer.authority.max_tokens for payer in self.lineage)
+
+    @property
     def lineage(self):
         return [self, *(self.parent.lineage if self.parent else ())]
 
@@ -50,7 +56,10 @@ class Call:
     tool: str
     arguments: dict | None
     """What the model meant. None if it sent something broken."""
+    raw: str
     plan: sc.ToolPlan | None
+    wording: str
+    """Of the tools' descriptions, when the call was made."""
     shown: dict
     """The tools that the model's request defined."""
     spoilt: bool
@@ -69,6 +78,18 @@ class Call:
 
 
 @dataclass(eq=False)
+class Effect:
+    """One start of a call."""
+
+    run: "Run"
+    call: Call
+    permit: object
+    """The append that allowed it."""
+    time: float
+    cancelled: bool = False
+
+
+@dataclass(eq=False)
 class Run:
     id: str
     wish: dict
@@ -80,6 +101,10 @@ class Run:
     """The runs before it in its session."""
     rules: int
     """The version that judges its inputs at this point."""
+    entry_lookups: dict
+    outage: bool
+    """The permission source gave no answer when the run was asked for."""
+    phase: str = "queued"
     withheld: set = field(default_factory=set)
     driver: object = None
     drivers: set = field(default_factory=set)
@@ -110,38 +135,66 @@ class Run:
     def graph(self):
         return self.graphs[self.input.get("revision", 0)]
 
+    def why_stopped(self, agent, now):
+        for above in agent.lineage:
+            if above.revoked or self.cancelled:
+                return "revoked"
+            if above.authority.deadline <= now:
+                return "expired"
+            if above.name not in self.code.agents:
+                return "gone from the code"
+        return None
+
+    def require_live(self, agent, what):
+        # An operator's command may find the driver dead, and the time since then doesn't count.
+        why = self.why_stopped(agent, self.active_at) or agent.ended
+        checker = "Narrower" if why == "expired" else "Revoked"
+        require(not why, checker, f"{what} in {self.id}, though {agent.id} was stopped ({why})")
+
     def holds(self, permission):
-        if permission in self.withheld:
-            return self.rules == 1 and sc.EVERYTHING in self.permissions
-        return has(self.permissions, permission)
+        return permission not in self.withheld and has(self.permissions, permission)
 
     def _has_feature(self):
-        return self.wish["trial"] or self.graph.holds((self.user, "enabled", "feature:beta"), self.now)
+        return self.wish["trial"] or self.graph.holds((self.user, "enabled", sc.BETA), self.now)
 
-    def may_talk_to(self, name):
+    def agent_hindrance(self, name, lookups=None):
+        """Why the user may not use an agent. Without `lookups`, the host might know of any tuple."""
         plan = self.code.agents[name]
         if not self.user:
-            return not plan.permission and not plan.feature
-        return self.holds(plan.permission) and (not plan.feature or self._has_feature())
+            return "no user" if plan.permission or plan.feature else None
+        if not self.holds(plan.permission):
+            return "permission"
+        if plan.lookup and not self.wish["trial"]:
+            if lookups is None or [self.user, "enabled", sc.BETA] in lookups.get(sc.BETA, ()):
+                return None
+            if sc.BETA not in lookups:
+                return "no lookup"
+        return "relation" if plan.feature and not self._has_feature() else None
 
     def may_begin(self):
-        return self.may_talk_to(self.wish["agent"]) and (not self.wish["trial"] or self.holds(sc.TRIAL))
+        permitted = not self.wish["trial"] or self.holds(sc.TRIAL)
+        return permitted and not self.agent_hindrance(self.wish["agent"], self.entry_lookups)
 
     def chain_permissions(self, agent):
         """Those that it takes for this agent to be at work at all."""
-        needed = {self.code.agents[above.name].permission for above in agent.lineage}
-        return (needed | {sc.TRIAL} if self.wish["trial"] else needed) - {None}
-
-    def chain_hindrance(self, agent):
-        """Why the user may no longer use this agent, or one above it. None if they may."""
         if self.rules == 1:
-            return None
+            return []
+        needed = [self.code.agents[above.name].permission for above in agent.lineage]
+        return [*needed, sc.TRIAL] if self.wish["trial"] else needed
+
+    def chain_hindrances(self, agent, lookups=None):
+        """Why the user may no longer use this agent, or those above it. `lookups` are by agent."""
+        if self.rules == 1:
+            return
         if self.wish["trial"] and not self.holds(sc.TRIAL):
-            return "trial permission lost"
+            yield "the trial's permission was lost"
         for above in agent.lineage:
-            if not self.may_talk_to(above.name):
-                return "agent lost" if above is agent else "ancestor lost"
-        return None
+            why = self.agent_hindrance(above.name, None if lookups is None else lookups.get(above.name, {}))
+            if why in ("permission", "relation"):
+                lost = "lookup" if why == "relation" and self.code.agents[above.name].lookup else why
+                yield f"the {'agent' if above is agent else 'ancestor'}'s {lost} was lost"
+            elif why:
+                yield why
 
     def hindrance(self, authority, payers, tool, arguments=None, lookups=None):
         """Why a tool can't be used with these arguments or, without them, with any. None if it can."""
@@ -180,11 +233,11 @@ class Run:
     def offer(self, agent):
         """What hides each tool, if anything; the sub-agents that may be named; and those that must be."""
         plan, may, must = self.code.agents[agent.name], {}, set()
-        if why := self.chain_hindrance(agent):
+        if why := next(self.chain_hindrances(agent), None):
             return dict.fromkeys(plan.tools, why), may, must
         tools = {tool: self.hindrance(agent.authority, agent.lineage, tool) for tool in plan.tools}
         for name in plan.delegates if agent.authority.depth else ():
-            if self.may_talk_to(name):
+            if not self.agent_hindrance(name):
                 passed = agent.authority.passed_to(self.code, name, self.now)
                 may[name] = {tool for tool in passed.tools if not self.hindrance(passed, agent.lineage, tool)}
                 if may[name].intersection(self.code.agents[name].tools) or not self.code.reachable(name):

@@ -1,0 +1,54 @@
+"""Reads a trace from start to end, and holds the log and all that really happened to its own books.
+
+Nothing in this package comes from the library.
+"""
+
+from tests.simulator.checkers.agents import Agents
+from tests.simulator.checkers.books import Books
+from tests.simulator.checkers.callers import Callers
+from tests.simulator.checkers.calls import Calls
+from tests.simulator.checkers.effects import Effects
+from tests.simulator.checkers.naive import Violation, require
+from tests.simulator.checkers.requests import Requests
+from tests.simulator.checkers.runs import Runs
+from tests.simulator.checkers.tokens import Tokens
+
+
+def check(sim):
+    books = Books(sim)
+    runs, tokens = Runs(books), Tokens(books)
+    checkers = [
+        books,
+        runs,
+        Agents(books),
+        Calls(books),
+        Callers(books),
+        Requests(books),
+        Effects(books),
+        tokens,
+    ]
+
+    def tell(method, *arguments):
+        for checker in checkers:
+            if hasattr(checker, method):
+                getattr(checker, method)(*arguments)
+
+    def read_events(append):
+        for event in append.events:
+            run = books.runs.get(append.stream.removeprefix("run/")) or runs.admit(event)
+            run.events += 1
+            if "at" in event:
+                runs.take_input(run, event)
+            else:
+                require(not run.status, "Ends", f"{event['type']} was decided after {run.id} had ended")
+            tell(event["type"].replace(".", "_"), run, event)
+
+    for fact in sim.trace:
+        try:
+            tell(f"on_{fact.kind}", fact)
+            if fact.kind == "landed" and fact.stream.startswith("run/"):
+                read_events(fact)
+        except Violation as violation:
+            raise Violation(violation.checker, f"{violation.problem} (at step {fact.tick})") from None
+    tokens.require_all_logged()
+    tokens.find_secrets(sim)
