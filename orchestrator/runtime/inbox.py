@@ -7,6 +7,7 @@ from typing import NamedTuple
 from counterfoil import store as db
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import Job
+from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.runtime.wallet import Wallet
 
@@ -94,6 +95,11 @@ class Inbox:
             await self._journal.catch_up()
         except db.StoreError:
             self._stale = True
+            raise
+        except CounterfoilError:
+            # Under newer rules, say, this driver can neither see a revocation nor log a token.
+            self._stale = True
+            self._wallet.close()
             raise
         if self._tenure.over:
             self._drafts = [draft for draft in self._drafts if self._is_late_result(draft.event)]
