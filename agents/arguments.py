@@ -18,7 +18,7 @@ from counterfoil.agents.leniency import forgive
 from counterfoil.agents.places import Place, listed_values
 from counterfoil.agents.rebuilding import Build, builder
 from counterfoil.agents.schemas import Compact, branches_again, describe, kind_of
-from counterfoil.agents.values import SCALARS, Unfit, members, plain
+from counterfoil.agents.values import SCALARS, Unfit, is_root_model, members, plain
 from counterfoil.credentials.subschemas import Schema, alternatives, map_children, nested, within
 
 MAX_PROBLEMS = 5
@@ -167,7 +167,7 @@ def _refuse_twins(valid: Any, rebuilt: Any) -> None:
 
 def _refuse_guesses(sent: Any, value: Any) -> None:
     """Pydantic reads true as the number 1, and 20250301 as a moment in 1970."""
-    if getattr(type(value), "__pydantic_root_model__", False):
+    if is_root_model(value):
         value = value.root
     if isinstance(sent, bool):
         if type(plain(value)) in (int, float):
@@ -188,7 +188,9 @@ def _refuse_guesses(sent: Any, value: Any) -> None:
 def _side_by_side(sent: Any, value: Any) -> Iterable[tuple[str | int, tuple[Any, Any]]]:
     """The name or index of each part that was sent, with that part and what it became."""
     if isinstance(sent, dict):
-        by_name = {str(plain(key)): part for key, part in (members(value) or {}).items()}
+        by_name = members(value) or {}
+        if by_name is value:  # a dict, whose keys may have become dates or numbers
+            by_name = {str(plain(key)): part for key, part in by_name.items()}
         return ((name, (part, by_name[name])) for name, part in sent.items() if name in by_name)
     if isinstance(sent, list) and isinstance(value, _SEQUENCES):
         return enumerate(zip(sent, value, strict=False))

@@ -131,7 +131,8 @@ def _record(cls: Any, fields: dict[str, Callable[[], Build]], value: Any) -> Any
 
 def _model(cls: type[BaseModel], parts: dict[str, Any]) -> BaseModel:
     # A field at its default counts as unset, or `exclude_unset` would blank a row's other columns.
-    given = {name for name, part in parts.items() if not _is_default(cls.model_fields[name], part)}
+    fields = cls.model_fields
+    given = {name for name, part in parts.items() if not _is_default(fields[name], part)}
     # model_post_init has to run, for private attributes, and may change whatever it is handed.
     handed = deepcopy(parts) if cls.__pydantic_post_init__ else parts
     model = cls.model_construct(_fields_set=given, **handed)

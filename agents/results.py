@@ -15,7 +15,7 @@ from pydantic_core import PydanticSerializationError
 from counterfoil.agents.arguments import explain
 from counterfoil.agents.result_schemas import Declared, Fields
 from counterfoil.agents.threads import in_thread_if_large
-from counterfoil.agents.values import SCALARS, nests_deeper
+from counterfoil.agents.values import SCALARS, is_root_model, nests_deeper
 
 SHRINK_ALLOWANCE = 10
 """How many times the limit a returned value may be, where its declared type can still make it smaller."""
@@ -129,7 +129,7 @@ class Result:
 
 def _visit(value: Any, fields: Fields) -> tuple[int, Iterator[tuple[Any, Fields]]]:
     """The least that one list or object takes by itself, and its declared parts."""
-    if getattr(type(value), "__pydantic_root_model__", False):
+    if is_root_model(value):
         return 0, iter([(value.root, fields)])
     if isinstance(value, Mapping):
         if any_key := fields.named.get("*"):
@@ -153,7 +153,7 @@ def _visit(value: Any, fields: Fields) -> tuple[int, Iterator[tuple[Any, Fields]
 
 def _each(items: Collection[Any], fields: Fields) -> Iterator[tuple[Any, Fields]]:
     """Starts only once the length has passed. It copies, as other tasks run during a pause."""
-    for item in list(items):
+    for item in [item for item in items if type(item) not in SCALARS]:
         yield item, fields
 
 
@@ -165,6 +165,8 @@ class _Keeper:
         self._characters = 0
 
     def keep(self, value: Any, fields: Fields) -> Any:
+        if type(value) is int:
+            return value
         if isinstance(value, str):
             self._characters += len(value)
             if self._characters > self._limits.max_bytes:

@@ -8,10 +8,11 @@ from collections import abc, deque
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from types import NoneType
 from typing import Any
 
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 SCALARS = frozenset({NoneType, bool, int, float, str})
@@ -29,15 +30,29 @@ class Unfit(ValueError):
         return Unfit(str(self), (step, *self.path))
 
 
-def members(value: object) -> abc.Mapping[Any, Any] | None:
+def members(value: Any) -> abc.Mapping[Any, Any] | None:
     """The named parts of a mapping, a model or a dataclass."""
-    if isinstance(value, abc.Mapping):
-        return value
-    if isinstance(value, BaseModel):
-        return {name: getattr(value, name) for name in type(value).model_fields}
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    cls: type = type(value)
+    names = _field_names(cls)
+    if names is not None:
+        return {name: getattr(value, name) for name in names}
+    return value if isinstance(value, abc.Mapping) else None
+
+
+@lru_cache(maxsize=1024)
+def _field_names(cls: type) -> tuple[str, ...] | None:
+    if issubclass(cls, abc.Mapping):
+        return None
+    if issubclass(cls, BaseModel):
+        return tuple(cls.model_fields)
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
     return None
+
+
+def is_root_model(value: object) -> bool:
+    """Several times faster than `isinstance(value, RootModel)`."""
+    return bool(getattr(type(value), "__pydantic_root_model__", False))
 
 
 def plain(value: Any) -> Any:
@@ -45,6 +60,8 @@ def plain(value: Any) -> Any:
     # The commonest types come first, since one argument may hold half a million values.
     cls = type(value)
     if cls is int or (cls is str and value.isascii()) or cls is bool or value is None:
+        return value
+    if cls is float and math.isfinite(value):
         return value
     if cls is dict:
         return _plain_object(value)
@@ -68,8 +85,8 @@ def plain(value: Any) -> Any:
             return value.isoformat()
         case set() | frozenset():
             return sorted(map(plain, value), key=_order)
-        case RootModel():
-            return plain(value.root)
+    if is_root_model(value):
+        return plain(value.root)
     if (parts := members(value)) is not None:
         return _plain_object(parts)
     return plain(to_jsonable_python(value))
@@ -97,7 +114,7 @@ def _plain_list(items: abc.Iterable[Any]) -> list[Any]:
 def _plain_object(parts: abc.Mapping[Any, Any]) -> dict[str, Any]:
     copy = {}
     for key, part in parts.items():
-        name = str(plain(key))
+        name = key if type(key) is str and key.isascii() else str(plain(key))
         try:
             copy[name] = plain(part)
         except Unfit as error:

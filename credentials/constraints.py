@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -168,9 +168,11 @@ class Under:
 
 
 def _escapes(path: str) -> bool:
-    # Character by character: normalizing a whole run of combining marks takes quadratic time.
-    folded = {ord(character): unicodedata.normalize("NFKC", character) for character in set(path)}
-    return _ESCAPE.search(path.translate(folded)) is not None
+    if not path.isascii():
+        # Character by character: normalizing a whole run of combining marks takes quadratic time.
+        folded = {ord(character): unicodedata.normalize("NFKC", character) for character in set(path)}
+        path = path.translate(folded)
+    return _ESCAPE.search(path) is not None
 
 
 def _parse(form: object) -> OneOf | Range | Under:
@@ -282,20 +284,35 @@ def _read(value: Scalar, kind: Kind) -> Scalar:
     raise ScopeError(f"it takes {_WANTED[kind]}, and {show(value)} is not one of those")
 
 
-def _items(value: object) -> list[Scalar]:
-    items = value if isinstance(value, list | tuple) else [value]
+def _items(value: object) -> list[object]:
+    items = list(value) if isinstance(value, list | tuple) else [value]
     if not items:
         raise ScopeError('an empty list often means "all", so no constraint admits it')
-    return [scalar(item) for item in items]
+    return items
+
+
+def _deciding(items: list[Any], constraint: Constraint, kind: Kind) -> Iterator[object]:
+    """Some of the items, which are all allowed only if every item is. A list may hold half a million."""
+    for cls in set(map(type, items)):  # type by type, since 1, 1.0 and true are equal in Python
+        alike: list[Any] = [item for item in items if type(item) is cls]
+        # Between two whole floats there may lie one that is not whole, and NaN lies nowhere.
+        is_ordered = cls is int or (cls is float and kind != "integer" and all(map(math.isfinite, alike)))
+        if is_ordered and isinstance(constraint, Range):
+            yield from (min(alike), max(alike))
+        else:
+            yield from set(alike) if cls in (int, float, str) else alike
 
 
 def admits(constraint: Constraint, value: object, kind: Kind) -> bool:
     """Whether a coerced JSON value is allowed. A list needs at least one item, and all of them allowed."""
     try:
-        fitted, items = fit(constraint, kind), _items(value)
-        if kind in ("integer", "number") and any(isinstance(item, str) for item in items):
-            return False  # it wasn't coerced, so the tool would run on text
-        return all(fitted._holds(_read(item, kind)) for item in items)
+        fitted = fit(constraint, kind)
+        for item in map(scalar, _deciding(_items(value), fitted, kind)):
+            if kind in ("integer", "number") and isinstance(item, str):
+                return False  # it wasn't coerced, so the tool would run on text
+            if not fitted._holds(_read(item, kind)):
+                return False
+        return True
     except ScopeError:
         return False
 
@@ -310,7 +327,7 @@ def admits_fitted(constraint: Constraint, value: object) -> bool:
         return all(
             constraint._holds(item)
             or (isinstance(constraint, OneOf) and (found := point(item)) and constraint._holds(found.spell()))
-            for item in _items(value)
+            for item in map(scalar, _items(value))
         )
     except ScopeError:
         return False

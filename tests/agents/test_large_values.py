@@ -2,17 +2,20 @@
 
 import itertools
 import json
+import math
 import threading
 from types import SimpleNamespace
 from typing import Annotated
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydantic import AfterValidator, BaseModel, Field, RootModel
 
 from counterfoil.agents import tool
 from counterfoil.agents.results import ResultLimits, TooLarge
+from counterfoil.credentials import OneOf, Range
+from counterfoil.credentials.constraints import admits
 
 pytestmark = pytest.mark.anyio
 
@@ -121,3 +124,21 @@ async def test_only_a_large_result_is_validated_off_the_event_loop(count, on_loo
     rows = [{"name": "a"}] * count
     assert await returning(Annotated[list[Row], AfterValidator(note)]).project_on_loop(rows) == rows
     assert [thread is threading.current_thread() for thread in threads] == [on_loop]
+
+
+ITEMS = st.sampled_from(
+    [0, 1, 1.0, True, 2.5, 3, 3.0, 9, 1e23, 10**23, 10**400, math.nan, None, "1", "2.5", [1]]
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([Range(min=1, max=3), Range(min=0), Range(max=10**23), OneOf([1, 3]), OneOf([1, None])]),
+    st.sampled_from(["integer", "number", "decimal", "string", "other"]),
+    st.lists(ITEMS, min_size=1, max_size=4),
+)
+@example(Range(min=1, max=3), "integer", [1.0, 2.5, 3.0])
+@example(Range(min=1, max=3), "number", [1.0, math.nan, 3.0])
+@example(OneOf([1, 3]), "other", [1, True])
+def test_a_list_is_admitted_exactly_when_each_item_is(constraint, kind, items):
+    assert admits(constraint, items, kind) == all(admits(constraint, [item], kind) for item in items)
