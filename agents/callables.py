@@ -37,11 +37,12 @@ def name_of(function: Callable[..., Any]) -> str:
 def docstring_of(function: Callable[..., Any]) -> str:
     """That of the outermost layer that has one. For an object, `__call__` comes before the class."""
     for layer in layers(function):
-        if layer.__doc__ == partial.__doc__:
-            continue
         call = type(layer).__call__
         is_plain_object = inspect.isfunction(call) and not hasattr(layer, "__wrapped__")
-        if docstring := inspect.getdoc(call if is_plain_object and call.__doc__ else layer):
+        docstring = inspect.getdoc(call if is_plain_object and call.__doc__ else layer) or ""
+        # Python supplies one for a partial, and for a dataclass one that shows its fields' defaults.
+        is_supplied = layer.__doc__ == partial.__doc__ or docstring.startswith(f"{type(layer).__name__}(")
+        if docstring and not is_supplied:
             return docstring
     return ""
 

@@ -86,16 +86,12 @@ def _read_text(text: str, place: Place) -> Any:
 
 def _read_number(number: float, place: Place) -> Any:
     """Models drop the quotes from ids that look like numbers, and write 7.0 for 7."""
-    number = whole(number)
-    if "integer" in place.types or "string" not in place.types:
-        return number
     could_be_a_time = bool(place.formats & _TIME_FORMATS)
     could_be_a_boolean = "boolean" in place.types and number in (0, 1)
-    if could_be_a_time or could_be_a_boolean:
-        return number
-    if isinstance(number, _Written):
-        return number.text
+    if "integer" in place.types or "string" not in place.types or could_be_a_time or could_be_a_boolean:
+        return whole(number)
     try:
-        return json.dumps(number, allow_nan=False)
+        text = number.text if isinstance(number, _Written) else json.dumps(number, allow_nan=False)
     except ValueError:  # NaN or Infinity, which is no id
         return number
+    return text.removesuffix(".0")

@@ -13,7 +13,7 @@ from counterfoil.credentials.subschemas import Follow, Schema, alternatives, nes
 
 # Notes that `_Noted` adds to a schema. A result's schema is never stored or shown.
 _ALIASES = "x-aliases"
-_MAY_SHRINK = "x-may-shrink"
+_OWN_CODE = "x-own-code"
 
 
 @dataclass(slots=True)
@@ -24,7 +24,7 @@ class Fields:
     is_object: bool = False
     is_list: bool = False
     sources: dict[str, "Fields"] = field(default_factory=dict)
-    """The keys or attributes that fields are read from: aliases too, and no computed field."""
+    """The keys or attributes that fields are read from: aliases too, and no computed scalar."""
     least_bytes: int = 0
     """What the keys of an object here take as JSON, whatever its values are."""
 
@@ -49,8 +49,8 @@ class Declared:
         self._known: dict[frozenset[int], tuple[Fields, list[Schema]]] = {}
         self.fields = self._fields([schema], "")
         self.types = {option.get("type") for option in alternatives(schema, self._follow)}
-        self.may_shrink = any(_MAY_SHRINK in part or "uniqueItems" in part for part in nested(schema))
-        """A validator, a serializer or a set may make the result smaller than what the tool returned."""
+        self.may_change = any(_OWN_CODE in part or "uniqueItems" in part for part in nested(schema))
+        """The type's own code, or a set, may make the result smaller or larger than what was returned."""
 
     def _fields(self, schemas: list[Schema], path: str) -> Fields:
         union = {"anyOf": schemas}
@@ -74,7 +74,7 @@ class Declared:
         for name, versions in parts.items():
             inner = fields.named[name] = self._fields(versions, f"{path}.{name}".lstrip("."))
             for version in versions:
-                if not version.get("readOnly"):
+                if inner.is_object or not version.get("readOnly"):
                     fields.sources |= dict.fromkeys([name, *version.get(_ALIASES, ())], inner)
         return fields
 
@@ -107,8 +107,9 @@ class _Noted(Compact):
         described = dict(super().generate_inner(schema))
         self._serializers_around -= has_serializer
         has_validator = _runs_own_code(schema) or schema.get("post_init")
-        if has_serializer or has_validator or schema.get("serialization_exclude_if"):
-            described[_MAY_SHRINK] = True
+        is_computed = schema["type"] == "computed-field"
+        if has_serializer or has_validator or is_computed or schema.get("serialization_exclude_if"):
+            described[_OWN_CODE] = True
         if alias := schema.get("validation_alias"):
             described[_ALIASES] = _plain_aliases(alias)
         return described

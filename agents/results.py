@@ -70,7 +70,7 @@ class Result:
         return await in_thread_if_large(size, partial(self._convert, value, limits))
 
     def _allowance(self, limits: ResultLimits) -> int:
-        return limits.max_bytes * (SHRINK_ALLOWANCE if self._declared.may_shrink else 1)
+        return limits.max_bytes * (SHRINK_ALLOWANCE if self._declared.may_change else 1)
 
     def _collected(self, value: Any, limits: ResultLimits) -> Any:
         """A generator or a cursor as a list. If it has no end, the list is long enough to be refused."""
@@ -111,7 +111,7 @@ class Result:
             valid = adapter.validate_python(value, from_attributes=True, extra="ignore", by_name=True)
         except ValidationError as error:
             raise TypeError(f"The result doesn't fit its declared type. {explain(error)}") from None
-        if self._declared.may_shrink:  # a validator may have brought in rows that are not loaded yet
+        if self._declared.may_change:  # a validator may have brought in rows that are not loaded yet
             self._check_size(valid, limits)
         try:
             dumped = adapter.dump_python(valid, mode="json", by_alias=False, warnings="error")

@@ -85,8 +85,14 @@ async def test_what_the_host_has_bound_is_neither_shown_nor_chosen(made):
     assert outcomes(results) == ["a in ours", 400]
 
 
-async def test_an_object_is_named_after_its_class():
-    assert list(await shown(tool(public=True)(Searcher()))) == ["Searcher"]
+async def test_an_object_is_named_after_its_class_and_shows_none_of_its_fields():
+    @dataclass
+    class Lookup:
+        api_key: str = "hunter2"
+
+        def __call__(self, query: str) -> str: ...
+
+    assert (await shown(tool(public=True)(Lookup())))["Lookup"].description == ""
 
 
 async def test_a_requirement_can_not_name_a_bound_argument():

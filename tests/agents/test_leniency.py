@@ -34,7 +34,7 @@ def raw(text):
         ('{"seats": null, "note": null, "tags": null}', {}),
         ('{"meal": null}', {"meal": None}),
         ('{"note": "one\ntwo\tthree"}', {"note": "one\ntwo\tthree"}),
-        ('{"note": 3.10, "tags": [1.5, 7.0]}', {"note": "3.10", "tags": ["1.5", "7"]}),
+        ('{"note": 3.10, "tags": [1.5, 7.0, 12e3]}', {"note": "3.10", "tags": ["1.5", "7", "12e3"]}),
     ],
 )
 async def test_what_has_one_reading_is_read(text, changed):

@@ -150,14 +150,22 @@ async def test_a_sqlmodel_row_gives_its_base_fields_after_a_commit_and_is_no_dec
     class Staff(Public, table=True):
         phone: str
 
+    class Desk(BaseModel):
+        @computed_field
+        def boss(self) -> Public:
+            return boss
+
     engine = create_engine("sqlite://")
     Base.metadata.create_all(engine)
     with Session(engine) as session:
-        session.add(row := Staff(name="Ann", phone=PHONE))
+        row, boss = Staff(name="Ann", phone=PHONE), Staff(name="Bob", phone=PHONE)
+        crowd = [Staff(name=f"Clerk {number}", phone=PHONE) for number in range(3)] * 400
+        session.add_all([row, boss, *crowd])
         session.commit()
-        results, _ = await returning((list[Public], [row]))
+        results, _ = await returning((list[Public], [row]), (Desk, {}), (list[Public], crowd))
     engine.dispose()
-    assert outcomes(results) == [[{"name": "Ann"}]]
+    assert outcomes(results)[:2] == [[{"name": "Ann"}], {"boss": {"name": "Bob"}}]
+    assert outcomes(results)[2] == [{"name": f"Clerk {number}"} for number in range(3)] * 400
     assert "Staff is a table class" in await refusal(
         agent(tool(public=True, name="t", returns=Staff)(lambda: row))
     )

@@ -5,10 +5,12 @@ import json
 import socket
 from contextlib import asynccontextmanager
 
+import anyio
 import pytest
 import uvicorn
 from mcp import types
 from mcp.server.lowlevel import Server
+from mcp.shared.message import ServerMessageMetadata
 from starlette.responses import Response
 
 from counterfoil.agents import DefinitionError
@@ -40,6 +42,15 @@ class Service:
         token = ctx.request.headers.get("authorization", "").removeprefix("Bearer ")
         self.calls.append((token, params.name, params.arguments))
         await self.together.wait()
+        if params.arguments.get("do") == "ping":  # the client answers in a request of its own
+            self.statuses = {None: 429}
+            with anyio.move_on_after(0.3):
+                await ctx.session.send_request(
+                    types.PingRequest(),
+                    types.EmptyResult,
+                    metadata=ServerMessageMetadata(related_request_id=ctx.request_id),
+                )
+            self.crash()
         if params.arguments.get("do") == "hang":
             self.hung.set()
             try:
@@ -161,6 +172,12 @@ async def test_a_server_that_stays_busy_is_given_up_on_with_a_known_outcome(serv
         run, seen = await attempt(app, "write")
     assert (seen["code"], run.unknown, service.methods.count("tools/call")) == (429, [], tries)
     assert "did not run" in seen["message"]
+
+
+async def test_a_429_after_the_server_has_taken_a_write_does_not_repeat_it():
+    async with Service(sessions=True).running() as service, orchestrator(service.declared()) as app:
+        run, seen = await attempt(app, "write", do="ping")
+    assert (seen["code"], len(run.unknown), len(service.calls)) == (504, 1, 1)
 
 
 async def test_an_argument_marked_as_a_header_is_there_on_the_first_try(service):
