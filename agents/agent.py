@@ -7,13 +7,13 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from counterfoil.agents import threads
 from counterfoil.agents.access import Requires, each
 from counterfoil.agents.arguments import Input, explain
 from counterfoil.agents.callables import is_async
 from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.leniency import read_json
 from counterfoil.agents.messages import Model
-from counterfoil.agents.threads import in_thread
 from counterfoil.credentials import Principal, Scope
 
 Instructions = str | Callable[[Principal | None, Any], str | Awaitable[str]]
@@ -58,7 +58,12 @@ class Agent:
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
 
-    async def instruct(self, user: Principal | None, context: Any) -> str:
+    async def instruct(
+        self,
+        user: Principal | None,
+        context: Any,
+        in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = threads.in_thread,
+    ) -> str:
         if isinstance(self.instructions, str):
             return self.instructions
         make = partial(self.instructions, user, context)

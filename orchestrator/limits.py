@@ -29,6 +29,8 @@ class Limits(Frozen):
     """Times that a badly typed answer goes back to the model."""
     max_threads: PositiveInt = 40
     """Synchronous tools running at once in one orchestrator, not counting those that were given up on."""
+    max_abandoned_threads: PositiveInt = 120
+    """Threads that there may be besides those: their calls were given up on, and have yet to return."""
     tool_seconds: PositiveFloat = 300
     model_seconds: PositiveFloat = 600
     host_seconds: PositiveFloat = 10

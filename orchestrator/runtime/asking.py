@@ -72,7 +72,7 @@ async def about_call(
             fields["lookups"] = await look_up("agent", target.name, target.requires, {})
         if target.instructions is None:
             context = services.context(state.request, user).context
-            instruct = partial(services.toolkit.agents[target.name].instruct, user, context)
+            instruct = partial(services.instruct, target.name, user, context)
             fields["instructions"] = await services.host.ask(f"The instructions of {target.name}", instruct)
             fields["unanswered"] = fields["instructions"] is None
     return fields

@@ -1,13 +1,10 @@
 """The two halves of a call that need user code: preparing it for the gate, and running it."""
 
 import asyncio
-import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any
-
-import anyio
 
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import ToolError
@@ -16,15 +13,17 @@ from counterfoil.agents.specs import DELEGATE
 from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.tools import Tool
 from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.denials import UNKNOWN
 from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.log.codec import storable
 from counterfoil.orchestrator.log.sent import freeze_delegation, parse
 from counterfoil.orchestrator.runtime import asking
-from counterfoil.orchestrator.runtime.host import is_ours, report
+from counterfoil.orchestrator.runtime.host import is_ours, logger, report
 from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.wallet import CallTokens, Wallet
 
 FAILED = "The tool failed."
+UNAVAILABLE = "The tool is unavailable for now. The call did not run."
 UNREADABLE = "The call ran, but its result could not be returned"
 
 
@@ -33,12 +32,12 @@ class Calling:
         self._access, self._wallet = access, wallet
         self._services, self._host, self._toolkit = services, services.host, services.toolkit
         self._catalogue, self._limits = access.catalogue, access.catalogue.limits
-        self._redact = access.keys.redact
+        self._redact, self._threads = access.keys.redact, services.tool_threads
 
     def slot(self, call: CallState) -> AbstractAsyncContextManager[object]:
         """A thread is waited for before the check, so that the check sees what happened meanwhile."""
         tool = self._toolkit.tools.get(call.tool)
-        return self._services.threads if tool and tool.blocking else nullcontext()
+        return self._threads.slot(call.tool) if tool and tool.blocking else nullcontext()
 
     async def prepare(self, state: State, call: CallState) -> ev.CallPrepared:
         draft = ev.CallPrepared(call=call.id)
@@ -69,10 +68,12 @@ class Calling:
     async def execute(self, state: State, call: CallState) -> ev.Input:
         """Only after the decision to allow it is durable."""
         tool, tokens = self._toolkit.tools[call.tool], CallTokens(self._wallet, call, self._access)
+        if tool.blocking and not self._threads.has_room(call.tool):
+            return self._without_thread(call)
         ctx = self._services.context(state.request, asking.current_user(state, self._catalogue))
         ctx.idempotency_key, ctx.mint = f"{state.id}:{call.id}", tokens.mint
         try:
-            async with asyncio.timeout(tool.timeout or self._limits.tool_seconds) as limit:
+            async with asyncio.timeout(self._seconds_for(tool)) as limit:
                 returned = await self._run(tool, call, ctx, tokens.redact)
         except BaseException as error:
             if is_ours(error):
@@ -88,6 +89,17 @@ class Calling:
         finally:
             tokens.close()
         return storable(returned, tokens.redact)
+
+    def _seconds_for(self, tool: Tool) -> float:
+        return tool.timeout or self._limits.tool_seconds
+
+    def _without_thread(self, call: CallState) -> ev.CallReturned:
+        detail = "too many calls of sync tools still hang (Limits.max_abandoned_threads)"
+        logger.warning("%s was not run: %s.", call.tool, detail)
+        if call.attempts > 1 and not self._catalogue.tools[call.tool].read_only:
+            # This retry never ran, but an earlier start may have had its effect.
+            return ev.CallReturned(call=call.id, code=504, message=UNKNOWN, detail=detail)
+        return ev.CallReturned(call=call.id, code=503, message=UNAVAILABLE, detail=detail)
 
     async def _run(
         self, tool: Tool, call: CallState, ctx: ToolContext, redact: Callable[[str], str]
@@ -118,10 +130,11 @@ class Calling:
         async with self._host.acting(ctx):
             if not tool.blocking:
                 return await finish_on_loop(await tool.invoke(arguments, ctx))
-            return await anyio.to_thread.run_sync(
-                lambda: finish(tool.invoke(arguments, ctx)),  # an ORM row may load as it is read
-                abandon_on_cancel=True,
-                limiter=anyio.CapacityLimiter(math.inf),  # this call already holds its slot
+            # The result is read in the thread too, since an ORM row may load as it is read.
+            return await self._threads.run(
+                call.tool,
+                lambda: finish(tool.invoke(arguments, ctx)),
+                finish_seconds=0 if self._catalogue.tools[call.tool].read_only else self._seconds_for(tool),
             )
         return ev.CallReturned(
             call=call.id, code=500, message=FAILED, detail="deps swallowed the tool's exception"

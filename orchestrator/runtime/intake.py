@@ -157,7 +157,7 @@ class Intake(Generic[D]):
         seconds = self._services.catalogue.limits.host_seconds
         try:
             async with asyncio.timeout(seconds) as limit:
-                return await self._services.toolkit.agents[agent].instruct(user, context)
+                return await self._services.instruct(agent, user, context)
         except TimeoutError as error:
             if not limit.expired():
                 raise

@@ -1,15 +1,19 @@
 """What all the runs of one orchestrator share. None of it belongs to a user."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import anyio
 
 from counterfoil.agents.context import ToolContext
+from counterfoil.agents.threads import Threads
 from counterfoil.agents.toolkit import Toolkit
 from counterfoil.credentials import Issuer, Keys, Principal
 from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.events import RunRequested
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.runtime.host import Host
@@ -36,12 +40,37 @@ class Services:
     host: Host
     issuer_name: str
     tracer_provider: Any = None
-    threads: anyio.Semaphore = field(init=False)
+    tool_threads: Threads = field(init=False)
+    instruction_threads: Threads = field(init=False)
+    """Apart from the tools', which may be busy for longer than a request can wait."""
     _access: WriteAccess | None = None
     _lock: anyio.Lock = field(default_factory=anyio.Lock)
 
     def __post_init__(self) -> None:
-        self.threads = anyio.Semaphore(self.catalogue.limits.max_threads, fast_acquire=True)
+        limits = self.catalogue.limits
+        threads = partial(Threads, limits.max_threads, limits.max_abandoned_threads)
+        sync_tools = [tool for tool in self.toolkit.tools.values() if tool.blocking]
+        instructed = [agent for agent in self.catalogue.agents.values() if agent.instructions is None]
+        self.tool_threads = threads(one_function=len(sync_tools) == 1)
+        self.instruction_threads = threads(one_function=len(instructed) == 1)
+
+    def close(self) -> None:
+        self.tool_threads.close()
+        self.instruction_threads.close()
+
+    async def instruct(self, agent: str, user: Principal | None, context: Any) -> str:
+        threads = self.instruction_threads
+
+        async def in_thread(work: Callable[[], Any]) -> Any:
+            async with threads.slot(agent):
+                if not threads.has_room(agent):
+                    raise CounterfoilError(
+                        f"The instructions of {agent} were not asked for: too many earlier calls still hang "
+                        "(Limits.max_abandoned_threads). Give what the function waits for a timeout."
+                    )
+                return await threads.run(agent, work)
+
+        return await self.toolkit.agents[agent].instruct(user, context, in_thread)
 
     async def write_access(self) -> WriteAccess:
         if self._access is None:

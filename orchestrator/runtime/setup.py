@@ -89,4 +89,8 @@ class Setup:
         log = self.log(create=bool(self.agents))  # with no agent, it is there to work on a log that exists
         await stack.enter_async_context(log.store)
         host = Host(self.permission_source, self.deps, self.limits)
-        return Services(log, Tenants(log, model), toolkit, catalogue, host, self.issuer, self.tracer_provider)
+        services = Services(
+            log, Tenants(log, model), toolkit, catalogue, host, self.issuer, self.tracer_provider
+        )
+        stack.callback(services.close)
+        return services

@@ -1,7 +1,6 @@
 import asyncio
 import threading
 
-import anyio
 import pytest
 
 from counterfoil.agents import Agent, ToolContext, call, current_tenant, current_user, tool
@@ -46,7 +45,8 @@ async def test_100_interleaved_users_each_see_their_own_identity_and_pool_thread
     users = [Principal(f"user:{n // 5}", {"look"}, f"tenant-{n % 5}") for n in range(USERS)]
     async with Orchestrator(agent, limits=Limits(max_threads=THREADS)) as app:
         runs = await asyncio.gather(*(app.run(str(n), user=user) for n, user in enumerate(users)))
-        probes = await asyncio.gather(*(anyio.to_thread.run_sync(leftovers) for _ in range(THREADS)))
+        pool = app._owner.services.tool_threads._pool
+        probes = await asyncio.gather(*(asyncio.wrap_future(pool.submit(leftovers)) for _ in range(THREADS)))
         verifier = Verifier(await app.jwks(), audience="service")
         assert all([(await app.replay(run.id)).identical for run in runs])
 

@@ -5,8 +5,13 @@ import contextvars
 import logging
 import random
 import selectors
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest.mock import patch
+
+from counterfoil.agents import threads
+from counterfoil.agents.context import CURRENT
 
 MAX_TURNS = 200_000
 
@@ -67,6 +72,14 @@ def sealed_off(seed, thread_delay, on_log):
         finally:
             await asyncio.sleep(thread_delay())
 
+    def submit(pool, work):
+        """The work is done at once, and a tool's is heard of later."""
+        outcome = Future()
+        report = threads._attempt(partial(contextvars.copy_context().run, work), outcome)
+        delay = thread_delay() if CURRENT.get() else 0
+        asyncio.get_running_loop().call_later(delay, report, context=contextvars.Context())
+        return outcome
+
     def token(size=32):
         return ids.randbytes(size).hex()
 
@@ -75,6 +88,7 @@ def sealed_off(seed, thread_delay, on_log):
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)
         stack.enter_context(patch("anyio.to_thread.run_sync", run_sync))
+        stack.enter_context(patch.object(threads.Pool, "submit", submit))
         stack.enter_context(patch.multiple("secrets", token_hex=token, token_urlsafe=token))
         stack.enter_context(patch.multiple(logger, handlers=[_Collector(on_log)], propagate=False))
         yield
