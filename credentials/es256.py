@@ -17,6 +17,7 @@ from counterfoil.credentials.errors import KeysError
 MAX_KEYS = 1000
 
 _ECDSA = ec.ECDSA(hashes.SHA256())
+_SIGNING_KEY = {"kty": "EC", "crv": "P-256", "alg": "ES256", "use": "sig"}
 _COORDINATE = re.compile(r"[\w-]{43}", re.ASCII)
 
 
@@ -108,17 +109,31 @@ def public_from_jwks(jwks: object) -> list[PublicKey]:
     for place, entry in enumerate(entries, 1):
         if "d" in entry:
             raise KeysError(f"key {place} of the set is private: publish only what `Keys.jwks()` returns")
-        purpose = entry.get("kty"), entry.get("crv"), entry.get("alg", "ES256"), entry.get("use", "sig")
-        if purpose != ("EC", "P-256", "ES256", "sig"):
-            continue  # a host may publish keys for other purposes in the same set
-        try:
-            x, y = _coordinate(entry.get("x")), _coordinate(entry.get("y"))
-            keys.append(PublicKey(ec.EllipticCurvePublicNumbers(x, y, ec.SECP256R1()).public_key()))
-        except ValueError:
-            raise KeysError(f"key {place} of the set is damaged: x and y are not a point on P-256") from None
+        if key := _signing_key(entry, place):
+            keys.append(key)
     if not keys:
         raise KeysError("the key set holds no ES256 key")
     return keys
+
+
+def _signing_key(entry: Mapping[str, object], place: int) -> PublicKey | None:
+    """None for a key of another kind or purpose, which a host may publish in the same set."""
+    if entry.get("use") == "enc" or str(entry.get("alg")).startswith("ECDH"):
+        return None
+    stated = {"alg": "ES256", "use": "sig", **entry}
+    wrong = [name for name, value in _SIGNING_KEY.items() if stated.get(name) != value]
+    try:
+        x, y = _coordinate(entry.get("x")), _coordinate(entry.get("y"))
+        key = PublicKey(ec.EllipticCurvePublicNumbers(x, y, ec.SECP256R1()).public_key())
+    except ValueError:
+        if wrong:
+            return None
+        raise KeysError(f"key {place} of the set is damaged: x and y are not a point on P-256") from None
+    if wrong:  # passing over it would make what it signed look forged
+        raise KeysError(
+            f'key {place} of the set is damaged: its {wrong[0]} must be "{_SIGNING_KEY[wrong[0]]}"'
+        )
+    return key
 
 
 def _coordinate(text: object) -> int:

@@ -195,14 +195,25 @@ def _read(file: KeyFile) -> _Ring:
     try:
         content = json.loads(data)
         version, pem = content["version"], content["signing_key"]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise KeysError(
-            f"{file.path} is damaged or is not a Counterfoil key file: restore it from a backup. "
-            "For a PEM key use `Keys.from_pem`, and for public keys `Keys.from_jwks`"
-        ) from None
+    except json.JSONDecodeError as error:
+        cause = f"line {error.lineno} is not JSON" if error.doc.strip() else "it is empty"
+        raise _not_a_key_file(file, cause) from None
+    except (ValueError, RecursionError):
+        raise _not_a_key_file(file, "it is not JSON text") from None
+    except (TypeError, KeyError):
+        raise _not_a_key_file(file, 'it lacks "version" or "signing_key"') from None
+    if not isinstance(version, int):
+        raise _not_a_key_file(file, 'its "version" is not a whole number')
     if version != _FILE_VERSION:
         raise KeysError(f"{file.path} was written by a newer version of Counterfoil: upgrade to read it")
     try:
         return _Ring.of(es256.private_from_pem(pem), es256.public_from_jwks(content), stamp)
     except KeysError as error:
         raise KeysError(f"{file.path} is damaged, so restore it from a backup ({error})") from None
+
+
+def _not_a_key_file(file: KeyFile, cause: str) -> KeysError:
+    return KeysError(
+        f"{file.path} is damaged or is not a Counterfoil key file ({cause}): restore it from a backup. "
+        "For a PEM key use `Keys.from_pem`, and for public keys `Keys.from_jwks`"
+    )

@@ -160,7 +160,9 @@ def test_a_running_process_outlives_the_loss_of_its_key_file(path):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda text: "", "damaged"),
+        (lambda text: "", "damaged.*it is empty"),
+        (lambda text: text.replace('"keys"', '// ours\n"keys"'), "line 4 is not JSON"),
+        (lambda text: text.replace('"version": 1', '"version": "1"'), "not a whole number"),
         (lambda text: "[]", "damaged"),
         (lambda text: text[:200], "damaged"),
         (lambda text: text.replace("MIG", "!"), "damaged"),
@@ -215,6 +217,28 @@ def test_the_host_can_bring_its_own_keys():
 def test_a_bad_key_set_is_refused(make, cause):
     with pytest.raises(KeysError, match=cause):
         Keys.from_jwks(make(Keys.generate().jwks()["keys"][0]))
+
+
+@pytest.mark.parametrize(
+    "damage", [{"kty": "ec"}, {"kty": None}, {"crv": "P256"}, {"alg": "ES256 "}], ids=str
+)
+def test_a_mislabelled_key_is_named_and_not_passed_over(damage):
+    good, bad = (Keys.generate().jwks()["keys"][0] for _ in range(2))
+    with pytest.raises(KeysError, match=f"key 2 of the set is damaged: its {next(iter(damage))} must be"):
+        Keys.from_jwks({"keys": [good, bad | damage]})
+    others = [
+        bad | {"use": "enc"},
+        bad | {"alg": "ECDH-ES"},
+        ECKey.generate_key("P-384").as_dict(private=False),
+    ]
+    assert Keys.from_jwks({"keys": [good, *others]}).jwks() == {"keys": [good]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_key_file_saved_on_windows_gives_the_same_key(encoding, path):
+    kid = Keys.load(path, create=True).kid
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert Keys.load(path).kid == kid
 
 
 def test_a_key_cannot_pose_as_another():
