@@ -8,7 +8,7 @@ the right of a `but not` can let anyone in.
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from heapq import heappop, heappush
 from typing import Any, NamedTuple, TypeAlias
@@ -21,7 +21,7 @@ from counterfoil.relations.errors import (
     TooManySteps,
 )
 from counterfoil.relations.model import Model
-from counterfoil.relations.reader import Reader
+from counterfoil.relations.reader import Found, Reader
 from counterfoil.relations.rules import (
     Alternatives,
     Combined,
@@ -36,6 +36,7 @@ from counterfoil.relations.tuples import PLAIN, Terms, kind_of
 
 MAX_DEPTH = 25  # tuples in a chain, as in OpenFGA; a computed relation adds none
 MAX_STEPS = 100_000
+MANY_LINKS = 32
 
 Node: TypeAlias = tuple[Relation, str]  # a relation on an object
 
@@ -125,6 +126,10 @@ class Evaluation(ABC):
     def visit(self, node: Node, hops: int) -> Value:
         """The value of a node that lies `hops` tuples further on."""
 
+    def in_order(self, links: Sequence[Found], target: Relation) -> Sequence[Found]:
+        """Many tuples that lead on to `target`, in the order in which to follow them."""
+        return links
+
     def rule(self, rule: Rule, relation: Relation, object: str) -> Value:
         return self.some(alternatives(rule, relation), object)
 
@@ -163,7 +168,8 @@ class Evaluation(ABC):
                     return value
                 continue
             for through, kind, conditions, target in part.links:
-                for name, terms in reader.subjects(kind, through, object):
+                found = reader.subjects(kind, through, object)
+                for name, terms in found if len(found) < MANY_LINKS else self.in_order(found, target):
                     held = terms.condition in conditions and (terms is PLAIN or self.question.holds(terms))
                     if held is False or (value := self.visit((target, name.partition("#")[0]), 1)) is False:
                         continue

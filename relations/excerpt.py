@@ -11,14 +11,11 @@ from counterfoil.relations.changes import Loan, ModelSource, Stored, empty
 from counterfoil.relations.errors import InvalidTuple, quoted
 from counterfoil.relations.planning import Planner
 from counterfoil.relations.reader import Found, Reader
+from counterfoil.relations.reader import NotInExcerpt as NotInExcerpt
 from counterfoil.relations.snapshot import Snapshot
 from counterfoil.relations.tuples import OBJECT, RELATION, SUBJECT, Terms, kind_of, params_text
 
 T = TypeVar("T")
-
-
-class NotInExcerpt(Exception):
-    """A question needs a read that was not recorded. This is no denial: the answer is unknown."""
 
 
 def _well_formed(terms: tuple[str | None, str]) -> tuple[str | None, str]:

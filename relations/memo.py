@@ -1,9 +1,12 @@
 """Evaluations that remember what they find, so that the next one for the same subject needn't."""
 
 from collections import ChainMap, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import copy
 from typing import NamedTuple, cast
 
+from counterfoil.relations.errors import TooManySteps
 from counterfoil.relations.evaluation import (
     CYCLE,
     MAX_DEPTH,
@@ -14,7 +17,9 @@ from counterfoil.relations.evaluation import (
     Question,
     Value,
 )
-from counterfoil.relations.reader import Reader
+from counterfoil.relations.listing import candidate_objects
+from counterfoil.relations.reader import Found, NotInExcerpt, Reader
+from counterfoil.relations.rules import Relation
 from counterfoil.relations.tuples import Terms, Triple
 
 
@@ -28,7 +33,8 @@ class Finding(NamedTuple):
     """The nodes at or below this one of which the subject has a loan."""
 
 
-_UNSETTLED = Finding(CYCLE)
+_UNSETTLED, _DEAD_END = Finding(CYCLE), Finding(False)
+_SEARCH_STEPS = 1000
 _Visit = tuple[Node, int, Finding]  # a node that a rule referred to, the hops to it, and what was found
 
 
@@ -42,11 +48,16 @@ class Memo:
         self._assumed: Mapping[Triple, Terms] = {}
         self._nodes_on: defaultdict[str, list[Node]] = defaultdict(list)
         self._dependents: defaultdict[str, list[str]] = defaultdict(list)  # objects, by object
+        # Those two are filled from these only when something is to be forgotten, which is seldom.
+        self._new_nodes: list[Node] = []
+        self._new_visits: list[tuple[str, list[_Visit]]] = []
+        self._within_reach: dict[Relation, set[str]] = {}
 
     def evaluate(self, reader: Reader, assumed: Mapping[Triple, Terms], root: Node) -> Evaluation:
         """`assumed` are the tuples that `reader` adds to the graph."""
         changed = assumed.items() ^ self._assumed.items()
-        self._forget([object for (_, _, object), _ in changed])
+        if changed:
+            self._forget([object for (_, _, object), _ in changed])
         self._assumed = assumed
 
         descent = _RecallingDescent(self, reader, root)
@@ -59,6 +70,12 @@ class Memo:
 
     def _forget(self, objects: list[str]) -> None:
         """Drop what is known about these objects, and all that was concluded from it."""
+        for node in self._new_nodes:
+            self._nodes_on[node[1]].append(node)
+        for dependent, visits in self._new_visits:
+            for (_, source), _, _ in visits:
+                self._dependents[source].append(dependent)
+        self._new_nodes, self._new_visits = [], []
         while objects:
             object = objects.pop()
             for node in self._nodes_on.pop(object, ()):
@@ -66,27 +83,47 @@ class Memo:
             objects += self._dependents.pop(object, ())
 
     def learn(self, node: Node, value: Value, visits: list[_Visit], sought: list[Node]) -> Finding:
-        height, object = 0, node[1]
-        borrowable = [candidate for candidate in sought if self._has_loan(candidate)] if sought else []
-        for (_, source), hops, found in visits:
-            self._dependents[source].append(object)
+        height = 0
+        borrowable = [candidate for candidate in sought if self._may_have_loan(candidate)] if sought else []
+        if visits:
+            self._new_visits.append((node[1], visits))
+        for _, hops, found in visits:
             if found is not _UNSETTLED:
                 height = max(height, hops + found.height)
                 borrowable += found.borrowable
         if isinstance(value, Open):
             finding = _UNSETTLED
+        elif value or height or borrowable:
+            finding = Finding(value, height, tuple(dict.fromkeys(borrowable)))
         else:
-            finding = Finding(value, height, tuple(dict.fromkeys(borrowable)) if borrowable else ())
+            finding = _DEAD_END
         if node not in self.findings:
-            self._nodes_on[object].append(node)
+            self._new_nodes.append(node)
         elif finding is _UNSETTLED:
             return finding  # it was only too far from this check's root, and may serve another
         self.findings[node], self.values[node] = finding, finding.value
         return finding
 
-    def _has_loan(self, node: Node) -> bool:
+    def within_reach(self, relation: Relation) -> set[str]:
+        """Objects on which a short search from the subject's end finds that it may have this relation.
+
+        It only says where to look first, so it needn't be complete or up to date.
+        """
+        if relation not in self._within_reach:
+            found = self._within_reach[relation] = set()
+            search = copy(self.question)
+            search.steps_left = _SEARCH_STEPS
+            with suppress(TooManySteps, NotInExcerpt):
+                for object, _ in candidate_objects(search, self.subject, relation):
+                    found.add(object)
+        return self._within_reach[relation]
+
+    def _may_have_loan(self, node: Node) -> bool:
         relation, object = node
-        return bool(self.question.reader.loans(self.subject, relation.name, object))
+        try:
+            return bool(self.question.reader.loans(self.subject, relation.name, object))
+        except NotInExcerpt:  # it may have, which matters only if the check fails without
+            return True
 
 
 class _RecallingDescent(Evaluation):
@@ -118,6 +155,11 @@ class _RecallingDescent(Evaluation):
                 self._findings[node] = finding
         self._visits.append((node, hops, finding))
         return finding.value
+
+    def in_order(self, links: Sequence[Found], target: Relation) -> Sequence[Found]:
+        """Of a group's thousands of teams, the subject's own come first."""
+        promising = self._memo.within_reach(target)
+        return sorted(links, key=lambda link: link[0].partition("#")[0] not in promising)
 
     def _descend(self, node: Node, hops: int) -> Finding:
         if self._level >= MAX_DEPTH:

@@ -10,6 +10,10 @@ from counterfoil.relations.tuples import Terms, Triple, kind_of
 Found: TypeAlias = tuple[str, Terms]
 
 
+class NotInExcerpt(Exception):
+    """A question needs a read that was not recorded. This is no denial: the answer is unknown."""
+
+
 def lent(relation: str) -> str:
     """Whoever has ever borrowed a relation has a tuple under this name, which no model can define.
 

@@ -18,7 +18,7 @@ model
 type user
 type team
   relations
-    define member: [user]
+    define member: [user, team#member]
 type group
   relations
     define member: [team#member]

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from counterfoil.relations import Graph, TooDeep, TooManySteps
+from counterfoil.relations.excerpt import Recorder
 from tests.relations.test_checks import NOON, chain, clique
 
 MODEL = """
@@ -36,6 +37,12 @@ def test_a_large_group_is_searched_once_and_each_decision_has_its_whole_proof():
     decisions = [checker.check("viewer", doc) for doc in DOCS]
     assert all(decisions)
     assert [str(item) for item in decisions[-1].tuples] == [ANN_IN_LAST_TEAM, TEAMS[-1], SHARES[-1]]
+
+
+def test_the_subjects_own_teams_are_looked_at_first(monkeypatch):
+    monkeypatch.setattr("counterfoil.relations.evaluation.MAX_STEPS", 10)
+    graph = graph_of(*TEAMS, *SHARES, "group:inner#member member group:t0999", "user:ann member group:inner")
+    assert graph.at().checker("user:ann").check("viewer", "doc:1")
 
 
 def test_a_group_that_leads_nowhere_is_searched_once_even_if_it_has_a_cycle():
@@ -103,6 +110,14 @@ def test_the_filter_says_when_only_the_depth_limit_stands_in_the_way():
     assert (
         snapshot.altered(add=[("user:ann", "owner", "doc:2")]).checker("user:ann").check_any("viewer", "doc")
     )
+
+
+def test_an_excerpt_of_a_check_made_alone_serves_a_checker_too():
+    graph = graph_of(*TEAMS, *SHARES, ANN_IN_LAST_TEAM)
+    graph.lend("user:ann", "user:bob", "member", "group:t0999", expires=NOON + timedelta(1), now=NOON)
+    recorder = Recorder(graph)
+    assert recorder.at().check("user:ann", "viewer", "doc:1", now=NOON)
+    assert recorder.excerpt().at(graph.revision).checker("user:ann", now=NOON).check("viewer", "doc:1")
 
 
 def test_a_graph_with_no_model_denies_everything():

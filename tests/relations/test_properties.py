@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, note, settings
@@ -126,6 +127,13 @@ def test_checks_agree_with_a_naive_evaluator_at_any_revision(rng, params):
                 assert decision.tuples or subject.startswith(f"{node[1]}#")
             else:
                 assert decision.proof.failures
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_links_are_many():
+    """Or these small graphs would never have a checker choose the order of its links."""
+    with patch("counterfoil.relations.evaluation.MANY_LINKS", 2):
+        yield
 
 
 def outcome(check, *question, **options):
