@@ -244,3 +244,15 @@ async def test_a_childs_failure_reaches_its_parent_without_the_cause(serve):
         run = await app.run("hello")
     assert results(boss) == [{"status": "ERROR", "code": 500, "message": "clerk's model failed."}]
     assert "sk-123" in of_type(run, "model.failed")[0].error
+
+
+async def test_a_parent_hears_that_an_empty_list_left_its_child_no_tools(serve, office):
+    clerk = scripted("clerk", ["All paid."], tools=[office.get])
+    writer = scripted("writer", ["A poem."])
+    asked = [delegate(clerk, "Go.", tools=[]), delegate(clerk, "Go."), delegate(writer, "Go.", tools=[])]
+    lead = scripted("lead", [asked, "Done."], delegates=[clerk, writer])
+    async with serve(lead) as app:
+        await app.run("Go.", user=ANN)
+    assert ["had no tools" in result.get("warning", "") for result in results(lead)] == [True, False, False]
+    [definition] = lead.model.requests[0].tools
+    assert "an empty list gives it no tools" in definition.parameters["properties"]["tools"]["description"]

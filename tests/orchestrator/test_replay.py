@@ -7,7 +7,8 @@ import pytest
 
 from counterfoil.agents import Related, call, delegate, tool
 from counterfoil.credentials import Keys, OneOf, Principal, Range, Scope
-from counterfoil.orchestrator import Orchestrator
+from counterfoil.orchestrator import LogError, Orchestrator
+from counterfoil.store import Store
 from tests.world import ANN, ANNS_ORDERS, SETTLE, rewrite, scripted
 
 pytestmark = pytest.mark.anyio
@@ -124,3 +125,25 @@ async def test_a_what_if_denies_a_run_whose_scope_no_longer_fits_todays_tools(se
     async with serve(scripted("clerk", [], tools=[settle_abnormal_water_order])) as app:
         flips = (await app.what_if()).flips
     assert {(flip.after, flip.reason) for flip in flips} == {("denied", "agent_changed")}
+
+
+@pytest.mark.parametrize("begun_under_them", [True, False])
+async def test_a_program_that_meets_newer_rules_appends_nothing_and_says_to_upgrade(
+    serve, office, db, begun_under_them
+):
+    def raise_rules(events):
+        if begun_under_them:
+            events[0]["rules"] = 99
+        else:
+            events.append({"type": "rules.changed", "v": 1, "at": events[0]["at"], "rules": 99})
+
+    clerk = scripted("clerk", [call(office.refund, order_id=7, amount=500)], tools=[office.refund])
+    async with serve(clerk, replays=False) as app:
+        run = await app.run("Pay.", user=ANN)
+        rewrite(db, f"run/{run.id}", raise_rules, keys=Keys.load(f"{db}.keys"))
+        async with Store(db) as store:
+            head = await store.head(f"run/{run.id}")
+            for act in app.cancel, app.resume, app.replay:
+                with pytest.raises(LogError, match=r"version 99 of the rules\. Upgrade"):
+                    await act(run.id)
+            assert await store.head(f"run/{run.id}") == head
