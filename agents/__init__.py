@@ -18,6 +18,7 @@ from counterfoil.agents.messages import (
     ToolDefinition,
     Usage,
 )
+from counterfoil.agents.targets import Known, Quoted, Vouches
 from counterfoil.agents.tools import Tool
 from counterfoil.agents.workflows import CallResult, Workflow
 
@@ -28,12 +29,14 @@ __all__ = [
     "CallResult",
     "DefinitionError",
     "Emit",
+    "Known",
     "Message",
     "Model",
     "ModelError",
     "ModelReply",
     "ModelRequest",
     "NotConnected",
+    "Quoted",
     "Related",
     "Tool",
     "ToolCall",
@@ -41,6 +44,7 @@ __all__ = [
     "ToolDefinition",
     "ToolError",
     "Usage",
+    "Vouches",
     "Workflow",
     "call",
     "current_tenant",

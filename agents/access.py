@@ -9,7 +9,8 @@ from typing import Any
 
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import DefinitionError
-from counterfoil.agents.specs import ApprovalSpec, RelatedSpec, template_fields
+from counterfoil.agents.specs import ApprovalSpec, KnownSpec, RelatedSpec, template_fields
+from counterfoil.agents.targets import Known, check_kind
 from counterfoil.credentials import Constraint, Kind, OneOf, Range, ScopeError, Under
 from counterfoil.credentials.constraints import fit
 
@@ -66,11 +67,11 @@ Requires = Related | Sequence[Related] | None
 
 @dataclass(frozen=True)
 class Approval:
-    """A call waits for someone who holds `permission`, unless all the `unless` constraints hold."""
+    """A call waits for someone who holds `permission`, unless every condition in `unless` holds."""
 
     permission: str
     _: KW_ONLY
-    unless: Mapping[str, Constraint] | None = None
+    unless: Mapping[str, Constraint | Known] | None = None
     expires: float | timedelta = timedelta(days=7)
     requires: Requires = None
     """Relations that the approver must have."""
@@ -131,13 +132,33 @@ def approval_spec(approval: Approval, kinds: Mapping[str, Kind]) -> ApprovalSpec
     unless, expires = approval.unless or {}, seconds(approval.expires, "expires")
     if expires > LONGEST_WAIT.total_seconds():
         raise DefinitionError(f"expires= may be at most {LONGEST_WAIT.days} days")
+    constraints, known = {}, {}
+    for name, condition in unless.items():
+        kind = _kind(name, kinds, "unless=")
+        if isinstance(condition, Known):
+            known[name] = _known_spec(name, condition, kind)
+        else:
+            constraints[name] = fitted(name, condition, kind)
     return ApprovalSpec(
         permission=approval.permission,
         requires=related_specs(approval.requires, kinds),
-        unless={name: fitted(name, unless[name], _kind(name, kinds, "unless=")) for name in unless},
+        unless=constraints,
+        known=known,
         expires_seconds=expires,
         allow_self=approval.allow_self,
     )
+
+
+def _known_spec(name: str, known: Known, kind: Kind) -> KnownSpec:
+    check_kind(known.kind)
+    if not isinstance(known.prompt, bool):
+        raise DefinitionError("Known(prompt=) takes True or False")
+    if kind in ("number", "decimal", "boolean"):
+        raise DefinitionError(
+            f"the argument {name!r} can't be a known target. Make it text, an integer or a list of those; "
+            "to bound a sum, use a Range"
+        )
+    return KnownSpec(kind=known.kind, prompt=known.prompt)
 
 
 def fitted(name: str, constraint: Constraint, kind: Kind) -> Constraint:

@@ -9,6 +9,8 @@ from pydantic_core import core_schema
 
 from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.schemas import Compact, describe
+from counterfoil.agents.specs import VouchSpec
+from counterfoil.agents.targets import VOUCHES
 from counterfoil.credentials.subschemas import Follow, Schema, alternatives, nested, within
 
 # Notes that `_Noted` adds to a schema. A result's schema is never stored or shown.
@@ -27,6 +29,8 @@ class Fields:
     """The keys or attributes that fields are read from: aliases too, and no computed scalar."""
     least_bytes: int = 0
     """What the keys of an object here take as JSON, whatever its values are."""
+    vouches: tuple[str, ...] = ()
+    """The kinds of target that the values here make known."""
 
     def paths(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[str]:
         above = (*above, id(self))
@@ -35,6 +39,32 @@ class Fields:
                 yield from inner.paths(f"{prefix}{name}.", above)
             else:
                 yield prefix + name
+
+    def vouching(self, path: tuple[str, ...] = (), above: tuple[int, ...] = ()) -> list[VouchSpec]:
+        """In a type that contains itself, only the outermost fields vouch."""
+        if id(self) in above:
+            return []
+        found = [VouchSpec(path=path, kind=kind) for kind in self.vouches]
+        for name, inner in self.named.items():
+            found += inner.vouching((*path, name), (*above, id(self)))
+        if found and "*" in self.named and len(self.named) > 1:
+            raise _ambiguous(".".join(path))
+        return found
+
+
+def _kinds_vouched(leaves: list[Schema], path: str) -> tuple[str, ...]:
+    choices = {tuple(sorted(leaf.get(VOUCHES, ()))) for leaf in leaves if leaf.get("type") != "null"}
+    if len(choices) > 1:
+        raise _ambiguous(path)
+    return choices.pop() if choices else ()
+
+
+def _ambiguous(path: str) -> DefinitionError:
+    where = f"its result field {path!r}" if path else "its result"
+    return DefinitionError(
+        f"{where} vouches in one branch of a union and not in another, which look the same as JSON. "
+        "Mark every branch alike, or give the fields different names"
+    )
 
 
 class Declared:
@@ -64,6 +94,7 @@ class Declared:
         fields = Fields(
             is_object=any(leaf.get("type") == "object" for leaf in leaves),
             is_list=is_list,
+            vouches=_kinds_vouched(leaves, path),
             least_bytes=min((_least_bytes(leaf) for leaf in leaves if leaf.get("type") != "null"), default=0),
         )
         self._known[key] = fields, leaves  # the leaves are held, so that their ids are not reused

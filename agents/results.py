@@ -50,6 +50,7 @@ class Result:
     def __init__(self, annotation: Any, open_keys: bool = False) -> None:
         self._declared = Declared(annotation, open_keys)
         self.fields = tuple(self._declared.fields.paths())
+        self.vouches = tuple(self._declared.fields.vouching())
         self.is_list = self._declared.types - {"null"} == {"array"}
 
     def project(self, value: Any, limits: ResultLimits) -> Any:

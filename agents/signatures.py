@@ -104,7 +104,7 @@ class Signature:
         if definitions:
             parameters["$defs"] = definitions
         kinds = {name: argument.input.kind for name, argument in self._arguments.items()}
-        return Interface(description, parameters, kinds, self.result.fields)
+        return Interface(description, parameters, kinds, self.result.fields, self.result.vouches)
 
     def freeze(self, sent: dict[str, Any]) -> dict[str, Any]:
         frozen = {}

@@ -30,11 +30,23 @@ class RelatedSpec(Frozen):
     """Each argument goes through `encode_id` before it fills its placeholder."""
 
 
+class KnownSpec(Frozen):
+    kind: str
+    prompt: bool = True
+
+
+class VouchSpec(Frozen):
+    path: tuple[str, ...]
+    """To a field of the result. Lists pass through it, and `*` is any key."""
+    kind: str
+
+
 class ApprovalSpec(Frozen):
     permission: str
     requires: tuple[RelatedSpec, ...] = ()
     unless: dict[str, Constraint] = {}
-    """No approval is needed when there are constraints here and all of them hold."""
+    known: dict[str, KnownSpec] = omitted({})
+    """No approval is needed when there are constraints or targets here, and all hold or are known."""
     expires_seconds: float
     allow_self: bool = False
 
@@ -56,6 +68,7 @@ class ToolSpec(Frozen):
     """Dotted paths of the declared result fields; none for a scalar."""
     open_keys: bool = omitted(False)
     """The result may hold dicts of plain values under keys that no type lists."""
+    vouches: tuple[VouchSpec, ...] = omitted(())
 
     @property
     def absent(self) -> bool:

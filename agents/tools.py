@@ -14,7 +14,7 @@ from counterfoil.agents.arguments import bad_arguments
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import DefinitionError, ToolError, defining
 from counterfoil.agents.results import UNLIMITED, ResultLimits
-from counterfoil.agents.specs import DELEGATE, ToolSpec, template_fields
+from counterfoil.agents.specs import DELEGATE, ToolSpec, VouchSpec, template_fields
 from counterfoil.agents.values import nests_deeper
 from counterfoil.credentials import Kind
 from counterfoil.credentials.subschemas import nested
@@ -31,6 +31,7 @@ class Interface:
     parameters: dict[str, Any]
     kinds: dict[str, Kind]
     result_fields: tuple[str, ...] = ()
+    vouches: tuple[VouchSpec, ...] = ()
 
 
 class Tool:
@@ -130,6 +131,7 @@ class Tool:
                 approval=approval,
                 result_fields=interface.result_fields,
                 open_keys=self.open_keys,
+                vouches=interface.vouches,
             )
             _check_ids(spec)
             return spec

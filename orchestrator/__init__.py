@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from counterfoil.orchestrator.limits import Limits
     from counterfoil.orchestrator.operations.replay import Divergence, Replay
     from counterfoil.orchestrator.operations.what_if import Flip, WhatIf
+    from counterfoil.orchestrator.quota import Quota
     from counterfoil.orchestrator.run import Call, Run
     from counterfoil.orchestrator.runtime.relations import Relations
     from counterfoil.orchestrator.runtime.stream import Stream
@@ -39,6 +40,7 @@ __all__ = [
     "LogError",
     "NotFound",
     "Orchestrator",
+    "Quota",
     "Relations",
     "Replay",
     "Run",
@@ -54,6 +56,7 @@ if not TYPE_CHECKING:
     _HOMES = (
         "errors",
         "limits",
+        "quota",
         "events",
         "run",
         "runtime.relations",

@@ -2,14 +2,13 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio
-from pydantic import BaseModel
 
 from counterfoil.agents import Agent, Model, Related
 from counterfoil.credentials import Keys, Principal, Scope
@@ -24,16 +23,19 @@ from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.code import Code
 from counterfoil.orchestrator.operations.explain import Explanation, explain_call
 from counterfoil.orchestrator.operations.export import export, read_recording, run_or_path
+from counterfoil.orchestrator.operations.quotas import QuotaLeft, quotas_left
 from counterfoil.orchestrator.operations.recording import Recording
 from counterfoil.orchestrator.operations.replay import Replay
 from counterfoil.orchestrator.operations.replaying import replay_run
 from counterfoil.orchestrator.operations.verify import KeyChoice, Report, verify, verify_file
 from counterfoil.orchestrator.operations.what_if import Sweep, WhatIf, what_if
+from counterfoil.orchestrator.quota import Quota
 from counterfoil.orchestrator.run import Call, Run, describe
 from counterfoil.orchestrator.runtime import commands, recovery
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.host import Deps, PermissionSource
 from counterfoil.orchestrator.runtime.intake import Intake, RunRequest, outside_tools
+from counterfoil.orchestrator.runtime.prompts import Prompt
 from counterfoil.orchestrator.runtime.relations import AllRelations
 from counterfoil.orchestrator.runtime.setup import Setup
 from counterfoil.orchestrator.runtime.stream import Stream, stream
@@ -71,6 +73,7 @@ class Orchestrator:
         models: Mapping[str, Model | str] | None = None,
         tracer_provider: "TracerProvider | None" = None,
         temporal: str | Temporal | None = None,
+        quotas: Sequence[Quota] = (),
     ) -> None:
         self._setup = Setup(
             agents=agents,
@@ -86,6 +89,7 @@ class Orchestrator:
             clock=clock,
             models=models,
             temporal=temporal,
+            quotas=quotas,
             tracer_provider=tracer_provider,
         )
         self._opened: tuple[Dispatcher[Any], Intake[Any], AsyncExitStack] | None = None
@@ -134,7 +138,7 @@ class Orchestrator:
 
     async def run(
         self,
-        prompt: str | BaseModel,
+        prompt: Prompt,
         *,
         user: Principal | None = None,
         session: str | None = None,
@@ -152,7 +156,7 @@ class Orchestrator:
 
     def stream(
         self,
-        prompt: str | BaseModel,
+        prompt: Prompt,
         *,
         user: Principal | None = None,
         session: str | None = None,
@@ -167,7 +171,7 @@ class Orchestrator:
 
     async def submit(
         self,
-        prompt: str | BaseModel,
+        prompt: Prompt,
         *,
         user: Principal | None = None,
         session: str | None = None,
@@ -182,7 +186,7 @@ class Orchestrator:
 
     async def trial(
         self,
-        prompt: str | BaseModel,
+        prompt: Prompt,
         *,
         by: Principal,
         reason: str,
@@ -338,6 +342,10 @@ class Orchestrator:
     async def offers(self, user: Principal) -> offers.Offers:
         """What each agent would be offered in this user's run, and why the rest would be hidden."""
         return await offers.offers(self._owner.services, user)
+
+    async def quotas(self, user: Principal | None) -> list[QuotaLeft]:
+        """What this user, and their tenant, have left of each quota."""
+        return await quotas_left(self._owner.log, self._owner.services.catalogue, user)
 
     async def verify(
         self,

@@ -5,9 +5,11 @@ from functools import cached_property
 from counterfoil.agents.messages import Frozen, ToolDefinition
 from counterfoil.agents.specs import AgentSpec, RelatedSpec, ToolSpec
 from counterfoil.credentials import Kind, Principal
+from counterfoil.credentials.model import omitted
 from counterfoil.credentials.principal import EVERYTHING
 from counterfoil.orchestrator.events import Event
 from counterfoil.orchestrator.limits import Limits
+from counterfoil.orchestrator.quota import Quota
 
 
 class Reach(Frozen):
@@ -35,6 +37,16 @@ class Catalogue(Event):
     agents: dict[str, AgentSpec]
     limits: Limits
     max_depth: int
+    quotas: tuple[Quota, ...] = omitted(())
+
+    @cached_property
+    def shared_quotas(self) -> dict[str, list[Quota]]:
+        """Those that outlive a run, by their counter."""
+        found: dict[str, list[Quota]] = {}
+        for quota in self.quotas:
+            if quota.per != "run":
+                found.setdefault(quota.counter, []).append(quota)
+        return found
 
     @cached_property
     def kinds(self) -> dict[str, dict[str, Kind]]:

@@ -13,11 +13,27 @@ from pydantic import Field
 
 from counterfoil.agents.messages import Frozen, ModelReply, Usage
 from counterfoil.credentials import Claims, Grant, Principal, Scope
+from counterfoil.orchestrator.quota import Spending
 from counterfoil.relations import RelationTuple
 
 Fence = tuple[int, int]
 Lookups = dict[str, tuple[RelationTuple, ...]]
 """The host's tuples by `object#relation`. A lookup that failed has no entry."""
+
+
+class Target(Frozen):
+    """A value of an argument that has to be known, and where it came from."""
+
+    argument: str
+    kind: str
+    value: str
+    known: bool = False
+    source: Literal["prompt", "field", "quoted", "result", "description", "too_many"] | None = None
+    """What vouched for it or, if it is not known, where it first appeared."""
+    run: str | None = None
+    """An earlier run of the session. None for this one."""
+    event: int | None = None
+    tool: str | None = None
 
 
 class Event(Frozen):
@@ -33,6 +49,8 @@ class Input(Event):
     """Of the tenant's relation graph."""
     revision_hash: str = ""
     """The start of the relation stream's hash at that revision. Written when it differs from the last one."""
+    spending: dict[str, Spending] | None = None
+    """What the user and the tenant have spent, by a quota's counter. Written when it has changed."""
 
 
 class Command(Input):
@@ -55,6 +73,8 @@ class RunRequested(Input):
     catalogue: str
     agent: str
     prompt: str
+    own_words: tuple[str, ...] | None = None
+    """The parts of the prompt that are not quoted. None if no part is."""
     user: Principal | None = None
     sourced: bool = False
     """The user's permissions are the host's answer, about those that mattered then and no others."""
@@ -223,6 +243,8 @@ class CallPrepared(Input):
     lookups: Lookups = Field(default_factory=dict)
     agent_lookups: dict[str, Lookups] = Field(default_factory=dict)
     """By name, for the agents in the call's chain. Each counts only for its own agent's `requires`."""
+    earlier_targets: tuple[Target, ...] = ()
+    """Those of its targets that this run doesn't know, as the session's earlier runs know them."""
     instructions: str | None = None
     """For a sub-agent whose instructions depend on the user."""
 
@@ -231,6 +253,8 @@ class CallAllowed(Decision):
     type = "call.allowed"
     call: str
     objects: tuple[str, ...] = ()
+    targets: tuple[Target, ...] = ()
+    """If it needed no approval because they are known."""
 
 
 class CallDenied(Decision):
@@ -274,6 +298,7 @@ class ApprovalRequested(Decision):
     type = "approval.requested"
     call: str
     expires_at: float
+    targets: tuple[Target, ...] = ()
 
 
 class ApprovalAnswered(Command):

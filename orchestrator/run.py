@@ -8,9 +8,10 @@ from typing import Any
 from counterfoil.agents.agent import Agent
 from counterfoil.agents.messages import Usage
 from counterfoil.credentials import Grant, Principal
+from counterfoil.orchestrator.core.known import in_words
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, CallState, State, Status
-from counterfoil.orchestrator.events import Event
+from counterfoil.orchestrator.events import Event, Target
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,12 +29,14 @@ class Call:
     reason: str | None = None
     """Why it was denied: a stable code."""
     detail: str = ""
-    """For the operator: why it was denied, or the cause of its failure."""
+    """For the operator: why it was denied or failed, or which of its targets are not known."""
     result: Any = None
     code: int | None = None
     """The error code that the model got. None after a success, and while there is no result."""
     expires_at: datetime | None = None
     """When its approval request lapses."""
+    targets: tuple[Target, ...] = ()
+    """The values that had to be known for it to run unasked, each with where it came from."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,9 +116,10 @@ def describe_call(state: State, call: CallState) -> Call:
         at=moment(call.at),
         objects=call.objects,
         reason=call.denial.reason if call.denial else None,
-        detail=outcome.detail if outcome else "",
+        detail=outcome.detail if outcome else in_words(t for t in call.targets if not t.known),
         result=call.returned.result if call.returned else None,
         code=_error_code(call),
+        targets=call.targets,
         expires_at=moment(call.expires_at) if call.expires_at else None,
     )
 

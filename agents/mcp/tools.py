@@ -14,6 +14,7 @@ from counterfoil.agents.leniency import EXACT_BELOW
 from counterfoil.agents.mcp.content import data_of, text_of, texts_of
 from counterfoil.agents.results import UNLIMITED, Result, ResultLimits
 from counterfoil.agents.specs import template_fields
+from counterfoil.agents.targets import Known
 from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.tools import Interface, Tool
 from counterfoil.agents.values import Unfit, plain
@@ -67,10 +68,13 @@ class _Taken(Tool):
             self._result = Result(declared.returns, declared.open_keys)
 
     def _ids(self) -> list[str]:
-        """The arguments that name objects."""
+        """The arguments that name objects or targets."""
         needs = (*self.requires, *each(getattr(self.approval, "requires", None)))
         templates = (need.spec.object for need in needs if isinstance(need, Related))
-        return list(dict.fromkeys(name for template in templates for name in template_fields(template)))
+        names = [name for template in templates for name in template_fields(template)]
+        unless = getattr(self.approval, "unless", None) or {}
+        names += [name for name, condition in unless.items() if isinstance(condition, Known)]
+        return list(dict.fromkeys(names))
 
 
 class AbsentTool(_Taken):
@@ -88,7 +92,9 @@ class AbsentTool(_Taken):
             "additionalProperties": True,
         }
         description = self._declared.description or NotConnected().message
-        return Interface(description, parameters, dict.fromkeys(ids, "other"), self._result.fields)
+        return Interface(
+            description, parameters, dict.fromkeys(ids, "other"), self._result.fields, self._result.vouches
+        )
 
     def coerce(self, arguments: dict[str, Any]) -> dict[str, Any]:
         ids = {name: arguments.get(name) for name in self._ids()}
@@ -123,6 +129,7 @@ class RemoteTool(_Taken):
             self._arguments.parameters,
             self._arguments.kinds | dict.fromkeys(self._numeric_ids(), "integer"),
             self._result.fields,
+            self._result.vouches,
         )
 
     def coerce(self, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -13,10 +13,11 @@ from counterfoil.credentials import Grant, Principal
 from counterfoil.credentials.constraints import admits
 from counterfoil.credentials.grants import add, amount
 from counterfoil.orchestrator.core.facts import Answers, Facts
+from counterfoil.orchestrator.core.known import targets_of
 from counterfoil.orchestrator.core.related import never_related, unrelated
 from counterfoil.orchestrator.core.state import AgentState, CallState, State
 from counterfoil.orchestrator.core.trace import Question, Refusal
-from counterfoil.orchestrator.events import Lookups
+from counterfoil.orchestrator.events import Lookups, Target
 
 TRIAL_PERMISSION = "counterfoil:trial"
 NO_USER = Refusal("permission", "the run has no user")
@@ -38,6 +39,8 @@ class Case:
     """Those that the checks have put to the graph."""
     child_grant: Grant | None = None
     """Of a delegation that has passed."""
+    targets: tuple[Target, ...] = ()
+    """Of a call that needs no approval if they are known."""
 
     @property
     def tool(self) -> ToolSpec:
@@ -222,11 +225,16 @@ def user_related(case: Case) -> Refusal | None:
 
 
 def approval_needed(case: Case) -> ApprovalSpec | None:
-    tool, arguments = case.tool, case.arguments or {}
-    if tool.approval is None or (case.call and case.call.approved):
+    """Sets the case's `targets`."""
+    tool, approval, call, arguments = case.tool, case.tool.approval, case.call, case.arguments or {}
+    if approval is None or call is None or call.approved:
         return None
-    exempt = tool.approval.unless and all(
+    if not approval.unless and not approval.known:
+        return approval
+    if approval.known:
+        case.targets = targets_of(case.state, case.facts.catalogue, call, case.answers.earlier_targets)
+    constraints_hold = all(
         name in arguments and admits(constraint, arguments[name], tool.kinds[name])
-        for name, constraint in tool.approval.unless.items()
+        for name, constraint in approval.unless.items()
     )
-    return None if exempt else tool.approval
+    return None if constraints_hold and all(target.known for target in case.targets) else approval

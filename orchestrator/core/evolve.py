@@ -26,9 +26,12 @@ def begin(request: ev.RunRequested) -> State:
 
 
 def evolve(state: State, event: ev.Event) -> None:
+    state.seq += 1
     if isinstance(event, ev.Input):
         state.now = event.at
         state.revision_hash = event.revision_hash or state.revision_hash
+        if event.spending is not None:
+            state.spending = event.spending
         if state.status == "running" and not isinstance(event, ev.Command | ev.RunResumed):
             state.active_at = event.at
     _evolve(event, state)
@@ -207,6 +210,7 @@ def _call_prepared(event: ev.CallPrepared, state: State) -> None:
 def _call_allowed(event: ev.CallAllowed, state: State) -> None:
     call = state.calls[event.call]
     call.phase, call.objects = "running", event.objects
+    call.targets = event.targets or call.targets
     call.attempts += 1
     if call.attempts == 1:
         for payer in call.agent.lineage():
@@ -225,6 +229,7 @@ def _call_denied(event: ev.CallDenied, state: State) -> None:
 def _call_returned(event: ev.CallReturned, state: State) -> None:
     call = state.calls[event.call]
     call.returned, call.unknown = event, event.code == 504
+    state.results.append((state.seq, call, event))
     if call.phase == "running":  # otherwise it comes too late for the model, and is only for the record
         _settle(state, call, event.code, event.message, event.result)
 
@@ -242,7 +247,7 @@ def _call_interrupted(event: ev.CallInterrupted, state: State) -> None:
 @_evolve.register
 def _approval_requested(event: ev.ApprovalRequested, state: State) -> None:
     call = state.waiting[event.call] = state.calls[event.call]
-    call.phase, call.expires_at = "waiting", event.expires_at
+    call.phase, call.expires_at, call.targets = "waiting", event.expires_at, event.targets
     _assign(state, call, None)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.trace import Refusal
-from counterfoil.orchestrator.events import Decision, Lookups
+from counterfoil.orchestrator.events import Decision, Lookups, Target
 from counterfoil.relations.snapshot import Snapshot
 
 Decisions = Iterator[Decision]
@@ -43,3 +43,4 @@ class Answers(NamedTuple):
     host_answered: bool = False
     lookups: Lookups = {}
     agent_lookups: Mapping[str, Lookups] = {}
+    earlier_targets: tuple[Target, ...] = ()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from counterfoil.agents.specs import DELEGATE, ApprovalSpec
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core import checks, delegation, offers
+from counterfoil.orchestrator.core import checks, delegation, offers, quotas
 from counterfoil.orchestrator.core.checks import Case
 from counterfoil.orchestrator.core.denials import deny, objects_of
 from counterfoil.orchestrator.core.facts import Answers, Facts
@@ -46,6 +46,7 @@ def judge(state: State, call: CallState, facts: Facts, answers: Answers | None =
             ("budget", checks.within_budgets),
             ("trial", checks.fit_for_trial),
             ("relation", checks.user_related),
+            ("quota", quotas.within_quotas),
         ]
     start, stop = (0, len(on_opening)) if answers is None else (len(on_opening), None)
     trace = apply(rule, case, case.questions, start, stop)
@@ -57,8 +58,8 @@ def judge(state: State, call: CallState, facts: Facts, answers: Answers | None =
         return Verdict(ev.GrantIssued(grant=case.child_grant, call=call.id), trace)
     if approval := checks.approval_needed(case):
         expires_at = state.now + approval.expires_seconds
-        return Verdict(ev.ApprovalRequested(call=call.id, expires_at=expires_at), trace)
-    return Verdict(ev.CallAllowed(call=call.id, objects=objects_of(call, facts)), trace)
+        return Verdict(ev.ApprovalRequested(call=call.id, expires_at=expires_at, targets=case.targets), trace)
+    return Verdict(ev.CallAllowed(call=call.id, objects=objects_of(call, facts), targets=case.targets), trace)
 
 
 def answers_in(state: State, event: ev.CallPrepared) -> Answers:
@@ -70,6 +71,7 @@ def answers_in(state: State, event: ev.CallPrepared) -> Answers:
         host_answered=not event.unanswered,
         lookups=event.lookups,
         agent_lookups=event.agent_lookups,
+        earlier_targets=event.earlier_targets,
     )
 
 

@@ -66,7 +66,8 @@ def _bearing_on_calls(tool: ToolSpec) -> ToolSpec:
     for schema in nested(parameters):
         for wording in ("description", "title", "examples"):
             schema.pop(wording, None)
-    return tool.model_copy(update={"description": "", "parameters": parameters, "result_fields": ()})
+    ignored = {"description": "", "result_fields": (), "vouches": ()}
+    return tool.model_copy(update={"parameters": parameters, **ignored})
 
 
 def on_blocked(state: State, event: ev.SessionBlocked, facts: Facts) -> Decisions:

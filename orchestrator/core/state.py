@@ -1,9 +1,9 @@
 """A run's state. Only `evolve` changes it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic_core import from_json
 
@@ -11,8 +11,10 @@ from counterfoil.agents.messages import CallMade, Message, Usage
 from counterfoil.credentials import Claims, Grant, Principal
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.rules import Rules
+from counterfoil.orchestrator.quota import Spending
 
 Status = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
+T = TypeVar("T")
 ROOT = "g1"
 _NO_USAGE = Usage()
 
@@ -68,6 +70,7 @@ class CallState:
     arguments: Mapping[str, Any] | None = None
     instructions: str | None = None
     objects: tuple[str, ...] = ()
+    targets: tuple[ev.Target, ...] = ()
     job: "Job | None" = None
     times_queued: int = 0
     attempts: int = 0
@@ -140,8 +143,22 @@ class State:
     """The permissions that the host has stopped confirming. None of them comes back in this run."""
     revision_hash: str = ""
     """The last one that an input gave."""
+    spending: Mapping[str, Spending] = field(default_factory=dict)
+    """Of the user and the tenant, as an input last gave it."""
+    seq: int = 0
+    """The position of the last event."""
+    results: list[tuple[int, CallState, ev.CallReturned]] = field(default_factory=list)
+    """What tools have returned, each with its event's position."""
     usage: Usage = _NO_USAGE
     ending: ev.RunEnded | None = None
+    _caches: dict[Hashable, Any] = field(default_factory=dict)
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For indexes that follow from the rest of the state, and that only some runs need."""
+        if key not in self._caches:
+            self._caches[key] = make()
+        found: T = self._caches[key]
+        return found
 
     @property
     def id(self) -> str:

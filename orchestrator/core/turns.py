@@ -5,10 +5,11 @@ from counterfoil.orchestrator.core.calls import on_opened
 from counterfoil.orchestrator.core.denials import deny, interrupt
 from counterfoil.orchestrator.core.facts import Decisions, Facts
 from counterfoil.orchestrator.core.offers import offer
+from counterfoil.orchestrator.core.quotas import out_of_tokens
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.core.trace import Refusal
 
-_LOST_AUTHORITY = {"revoked", "expired", "cancelled", "budget"}
+_LOST_AUTHORITY = {"revoked", "expired", "cancelled", "budget", "quota"}
 
 
 def take_turn(state: State, agent: AgentState, facts: Facts) -> Decisions:
@@ -16,8 +17,10 @@ def take_turn(state: State, agent: AgentState, facts: Facts) -> Decisions:
     if agent.replies >= most:
         message = f"{agent.name} used all of its {most} turns (Limits.max_turns)."
         yield from stop(state, agent, "limit", message, facts)
-    elif any(_out_of_tokens(payer) for payer in agent.lineage()):
+    elif any(_has_spent_its_tokens(payer) for payer in agent.lineage()):
         yield from stop(state, agent, "budget", f"{agent.name}'s budget of model tokens is spent.", facts)
+    elif quota := out_of_tokens(state, agent, facts.catalogue):
+        yield from stop(state, agent, "quota", f"The model tokens of {quota} are spent.", facts)
     else:
         tools, delegates = offer(state, agent, facts)
         if not agent.offer or (agent.offer.tools, agent.offer.delegates) != (tools, delegates):
@@ -25,7 +28,7 @@ def take_turn(state: State, agent: AgentState, facts: Facts) -> Decisions:
         yield ev.ModelRequested(grant=agent.grant.id, history=agent.history)
 
 
-def _out_of_tokens(agent: AgentState) -> bool:
+def _has_spent_its_tokens(agent: AgentState) -> bool:
     return agent.grant.max_tokens is not None and agent.tokens_spent >= agent.grant.max_tokens
 
 

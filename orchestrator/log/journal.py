@@ -1,6 +1,6 @@
 """One run's stream and the state folded from it. Every event of a run is written through here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from counterfoil import store as db
@@ -12,12 +12,14 @@ from counterfoil.orchestrator.core.facts import Facts, FilterAnswers
 from counterfoil.orchestrator.core.rules import TODAY, VERSIONS
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.errors import BadRequest, Gone, LogError, NotFound
+from counterfoil.orchestrator.log.accounts import Bill
 from counterfoil.orchestrator.log.codec import Events, encode
 from counterfoil.orchestrator.log.labels import labels
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS, StreamErased
 from counterfoil.orchestrator.log.streams import BrokenLog
+from counterfoil.orchestrator.quota import Spending
 
 
 def checked_id(run_id: str) -> str:
@@ -33,19 +35,22 @@ def opening(run_id: str, events: Sequence[ev.Event]) -> ev.RunRequested:
         raise Gone(f"Run {run_id} has been erased.")
     if not isinstance(events[0], ev.RunRequested) or events[0].run != run_id:
         raise BrokenLog(RUNS + run_id, 1, "it is not this run's request")
-    _require_known_rules(run_id, events[0].rules)
+    require_known_rules(run_id, events[:1])
     return events[0]
 
 
-def _require_known_rules(run_id: str, version: int) -> None:
-    if version not in VERSIONS:
-        raise LogError(f"Run {run_id} was judged by version {version} of the rules. Upgrade Counterfoil.")
+def require_known_rules(run_id: str, events: Iterable[ev.Event]) -> None:
+    for event in events:
+        if isinstance(event, ev.RunRequested | ev.RulesChanged) and event.rules not in VERSIONS:
+            raise LogError(
+                f"Run {run_id} was judged by version {event.rules} of the rules. Upgrade Counterfoil."
+            )
 
 
 def fold(state: State, event: ev.Event, seq: int) -> None:
     """`evolve`, for an event that may have been tampered with."""
     if isinstance(event, ev.RulesChanged):
-        _require_known_rules(state.id, event.rules)
+        require_known_rules(state.id, [event])
     try:
         evolve(state, event)
     except (LookupError, AssertionError, TypeError, ValueError) as error:
@@ -61,6 +66,7 @@ class Journal:
         """Those up to `head`, and then any that are not saved yet."""
         self.unsaved_bytes = 0
         self._trusted = trusted
+        self._bill = Bill(log.accounts, request.user)
         self._facts: Facts | None = None
         self._entries: list[db.Entry] = []
         self._labels: dict[tuple[str, str], bool] = {}
@@ -86,6 +92,7 @@ class Journal:
             events, head = await self.log.streams.read(self.stream, trusted=self._trusted)
             self.state, self.events = begin(opening(self.state.id, events)), Events()
             self._entries, self._labels, self.unsaved_bytes = [], {}, 0
+            self._bill.forget_unsaved()
         else:
             events, head = await self.log.streams.read(self.stream, self.head, trusted=self._trusted)
         for event in events:  # with no pause, since other tasks read this state
@@ -104,6 +111,16 @@ class Journal:
         """A run's time never goes back, whatever the clocks of the processes that write to it."""
         return max(self.log.now(), self.state.now)
 
+    async def read_quotas(self, drafts: Iterable[ev.Input]) -> None:
+        """Before these are fed: catch up with what the user and the tenant have spent."""
+        for catalogue in {id(found): found for found in map(self._catalogue_for, drafts)}.values():
+            await self._bill.refresh(catalogue)
+
+    def _catalogue_for(self, draft: ev.Input) -> Catalogue:
+        if isinstance(draft, ev.RunStarted | ev.RunResumed):
+            return self.log.catalogues[draft.catalogue]
+        return self.catalogue
+
     def begin(self, revision: int) -> None:
         """Add the request that this journal was made with."""
         self.state.request = self.state.request.model_copy(update=self._stamps(revision))
@@ -115,7 +132,22 @@ class Journal:
             self._take(
                 ev.RulesChanged(rules=TODAY.version).model_copy(update={"at": now, **self._stamps(revision)})
             )
+        if spending := self._new_spending(draft, now):
+            stamps["spending"] = spending
         return self._take(draft.model_copy(update={"at": now, **self._stamps(revision), **stamps}))
+
+    def _new_spending(self, draft: ev.Input, now: float) -> dict[str, Spending] | None:
+        """With the tokens that the draft itself reports. None if the run knows it already."""
+        catalogue = self._catalogue_for(draft)
+        if not catalogue.shared_quotas:
+            return None
+        if isinstance(draft, ev.ModelReplied | ev.ModelFailed):
+            usage = draft.reply.usage if isinstance(draft, ev.ModelReplied) else draft.usage
+            self._bill.add_tokens(
+                catalogue, self.state.agents[draft.grant], usage.total_tokens if usage else 0
+            )
+        spending = self._bill.spending(catalogue, now)
+        return None if spending == self.state.spending else spending
 
     def _stamps(self, revision: int) -> dict[str, object]:
         hash = self.tenant.hash_at(revision)
@@ -132,6 +164,10 @@ class Journal:
         for decision in decide(self.state, event, facts):
             self._add(decision)
             decisions.append(decision)
+            if isinstance(decision, ev.CallAllowed) and facts.catalogue.shared_quotas:
+                call = self.state.calls[decision.call]
+                if call.attempts == 1:
+                    self._bill.add_call(facts.catalogue, call)
         return decisions
 
     def _add(self, event: ev.Event) -> None:
@@ -148,6 +184,6 @@ class Journal:
         if self._entries:
             state, new = self.state, [label for label, saved in self._labels.items() if not saved]
             append = db.Append(self.stream, self.head, self._entries, state.now, None, state.status, new)
-            self.head = await self.log.streams.append(append, *others)
+            self.head = await self._bill.commit(self.log.streams, append, *others)
             self._entries, self.unsaved_bytes = [], 0
             self._labels.update(dict.fromkeys(new, True))

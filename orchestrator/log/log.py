@@ -10,6 +10,7 @@ from pathlib import Path
 from counterfoil import store as db
 from counterfoil.credentials import Keys
 from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.log.accounts import Accounts
 from counterfoil.orchestrator.log.codec import encode
 from counterfoil.orchestrator.log.records import CATALOGUES
 from counterfoil.orchestrator.log.streams import BrokenLog, Streams
@@ -33,6 +34,7 @@ class Log:
     ) -> None:
         self.store = store
         self.streams = Streams(store, keys, create_keys=create_keys)
+        self.accounts = Accounts(self.streams)
         self.catalogues: dict[str, Catalogue] = {}
         self._clock = clock
         self._tenants: dict[str, Tenant] = {}

@@ -7,10 +7,12 @@ from typing import Any
 from counterfoil import store as db
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator.events import Event
+from counterfoil.orchestrator.quota import Quota, Spending
 from counterfoil.relations.changes import Change
 
 RUNS, SESSIONS, CATALOGUES, RELATIONS = "run/", "session/", "catalogue/", "relations/"
 KEYS, CHECKPOINTS, SNAPSHOTS = "keys", "checkpoint/", "snapshot/"
+QUOTAS = "quota/"
 ERASED = "erased"
 """The state of a stream that begins with a tombstone."""
 
@@ -23,6 +25,23 @@ def session_stream(user: Principal, name: str) -> str:
 def revision_hash(head: db.Head) -> str:
     """What an input records of the relation stream that it read, besides the revision."""
     return head.hash.hex()[:32] if head.seq else ""
+
+
+def quota_stream(quota: Quota, user: Principal | None) -> str:
+    """Runs with no user share one account."""
+    tenant = user.tenant if user else "default"
+    holder = [tenant, user and user.id] if quota.per == "user" else [tenant]
+    return QUOTAS + hashlib.sha256(json.dumps([quota.counter, *holder]).encode()).hexdigest()[:32]
+
+
+class QuotaCharged(Event):
+    """It names no run or user, so it outlives their erasure, and the quota still holds."""
+
+    type = "quota.charged"
+    at: float
+    cost: Spending
+    earlier: tuple[tuple[float, Spending], ...] | None = None
+    """Now and then: all the charges before this one that still count, with their times."""
 
 
 class SessionJoined(Event):

@@ -193,11 +193,17 @@ class Streams:
 
     async def last(self, stream: str) -> tuple[Event | None, db.Head]:
         """A stream's newest event, trusted, at a cost that doesn't grow with the stream."""
+        newest = await self.store.head(stream)
+        events, head = await self.read_from(stream, newest.seq, trusted=True)
+        return (events[-1] if events else None), head
+
+    async def read_from(self, stream: str, seq: int, *, trusted: bool) -> tuple[list[Event], db.Head]:
+        """The events from position `seq` on. The seal vouches for them without those before."""
         after = db.EMPTY
-        if (seq := (await self.store.head(stream)).seq) > 1:
-            for record in (await self.store.read(stream, seq - 2)).records[:1]:
+        if seq > 1:
+            for record in (await self.store.read(stream, seq - 2, limit=1)).records:
                 after = db.Head(record.seq, record.hash)
-        events, head = await self.read(stream, after, trusted=True)
+        events, head = await self.read(stream, after, trusted=trusted)
         if head != db.EMPTY and not events:
             raise BrokenLog(stream, head.seq, "the event before it is missing")
-        return (events[-1] if events else None), head
+        return events, head

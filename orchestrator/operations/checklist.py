@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from counterfoil.agents.specs import DELEGATE, AgentSpec, ApprovalSpec, RelatedSpec
 from counterfoil.credentials import Principal
+from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.checks import TRIAL_PERMISSION
 from counterfoil.orchestrator.core.facts import Facts
+from counterfoil.orchestrator.core.known import in_words
+from counterfoil.orchestrator.core.quotas import counting
 from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.core.trace import Trace
 
@@ -24,7 +27,9 @@ Demands = Mapping[str, str | None]
 """What each check asks for. One that asks for nothing here is left out, unless it failed."""
 
 
-def call_checks(state: State, facts: Facts, call: CallState, trace: Trace, *, waits: bool) -> list[Check]:
+def call_checks(
+    state: State, facts: Facts, call: CallState, trace: Trace, verdict: ev.Decision
+) -> list[Check]:
     chain = " → ".join(agent.name for agent in reversed(list(call.agent.lineage())))
     demands: dict[str, str | None] = {
         "offer": f"it is on offer to {call.agent.name}",
@@ -49,19 +54,24 @@ def call_checks(state: State, facts: Facts, call: CallState, trace: Trace, *, wa
         "budget": "the budgets of its chain cover it" if has_budget else None,
         "trial": "the tool is read-only" if state.request.trial else None,
         "relation": None if state.request.trial else _relating(state.user, tool.requires),
+        "quota": " and ".join(f"it fits {quota}" for quota in counting(facts.catalogue, call)) or None,
     }
     checks = _checks(trace, demands)
     if tool.approval:
-        checks.append(_approval(call, tool.approval, reached=not trace.refusal, waits=waits))
+        checks.append(_approval(call, tool.approval, verdict))
     return checks
 
 
-def _approval(call: CallState, approval: ApprovalSpec, *, reached: bool, waits: bool) -> Check:
+def _approval(call: CallState, approval: ApprovalSpec, verdict: ev.Decision) -> Check:
     if call.approved and call.answer:
+        reached = isinstance(verdict, ev.CallAllowed)
         return Check("approval", True if reached else None, f"approved by {call.answer.by.id}")
-    if reached and not waits:
-        return Check("approval", True, "none, for these arguments")
-    return Check("approval", None, f"by a holder of {approval.permission}")
+    if isinstance(verdict, ev.CallAllowed):
+        known = f": {in_words(verdict.targets)}" if verdict.targets else ""
+        return Check("approval", True, f"none, for these arguments{known}")
+    targets = verdict.targets if isinstance(verdict, ev.ApprovalRequested) else ()
+    unknown = in_words(target for target in targets if not target.known)
+    return Check("approval", None, f"by a holder of {approval.permission}{f': {unknown}' if unknown else ''}")
 
 
 def entry_checks(state: State, entry: AgentSpec, trace: Trace) -> list[Check]:

@@ -137,7 +137,7 @@ def _about_call(walk: Walk, event: ev.Decision, call: CallState) -> Why:
         assert why.reason in _OVERTAKEN, "the judge decides otherwise"
         why.checklist = [Check(why.reason or "", False, why.detail)]
     else:
-        why.checklist = call_checks(state, facts, call, trace, waits=isinstance(event, ev.ApprovalRequested))
+        why.checklist = call_checks(state, facts, call, trace, event)
     spec = facts.catalogue.agents.get(str(why.arguments.get("agent"))) if call.tool == DELEGATE else tool
     if spec:
         why.grants = [_link(walk, agent, call) for agent in reversed(list(call.agent.lineage()))]

@@ -10,6 +10,7 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.decide import decide
 from counterfoil.orchestrator.errors import Gone, LogError
 from counterfoil.orchestrator.log.history import History
+from counterfoil.orchestrator.log.journal import require_known_rules
 from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.relations.excerpt import NotInExcerpt
 
@@ -54,6 +55,7 @@ class Replayer:
 
     def run(self) -> Replay:
         walk, recording, decisions = self.walk, self.walk.recording, 0
+        require_known_rules(recording.run_id, recording.events)
         for event in walk:
             recorded = event if isinstance(event, ev.Decision) else None
             decisions += recorded is not None

@@ -18,12 +18,14 @@ from counterfoil.orchestrator.core.delegation import root_grant
 from counterfoil.orchestrator.core.evolve import evolve
 from counterfoil.orchestrator.core.facts import Answers, FilterAnswers
 from counterfoil.orchestrator.core.judge import judge, judge_approver, judge_entry
+from counterfoil.orchestrator.core.quotas import counting, covers
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState
 from counterfoil.orchestrator.core.trace import Refusal
 from counterfoil.orchestrator.core.turns import on_replied, take_turn
 from counterfoil.orchestrator.log.sent import freeze_delegation, parse
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.recording import Recording, Walk
+from counterfoil.orchestrator.quota import Quota
 from counterfoil.relations.excerpt import NotInExcerpt
 
 Verdict = Literal["allowed", "approval", "denied", "unknown"]
@@ -54,6 +56,11 @@ def _outcome(decision: ev.Decision | Refusal | None) -> Outcome:
 
 def _outside(error: object) -> Outcome:
     return Outcome("unknown", "not_in_export", f"{error}: export the run again, with this change given")
+
+
+def _bounds(quota: Quota) -> set[str]:
+    limits = {"max calls": quota.max_calls, "max tokens": quota.max_tokens, **quota.totals}
+    return {name for name, limit in limits.items() if limit is not None}
 
 
 class _Guessing(FilterAnswers):
@@ -108,6 +115,7 @@ class Retrial:
                 case ev.RunResumed():  # today's grants may have deadlines where the recorded had none
                     walk.fold(event)
                     evolve(state, ev.DeadlinesShifted(seconds=max(0, state.idle_seconds)))
+                    state.seq = walk.seq
                 case ev.DeadlinesShifted():
                     walk.fold(ev.DeadlinesShifted(seconds=0))
                 case ev.CallDenied(reason="approval_expired"):
@@ -207,7 +215,8 @@ class Retrial:
 
         after = self._barred(call) or self._ask(judge_again, before)
         if after.verdict in ("allowed", "approval"):
-            after = self._doubt(call) or self._unless_asked(after, self._needed(call))
+            doubt = self._doubt(call) or self._uncounted(call) or self._unsearched(derived[0], prepared)
+            after = doubt or self._unless_asked(after, self._needed(call))
         if (
             derived
             and derived[0]
@@ -239,6 +248,7 @@ class Retrial:
             host_answered=True,
             lookups=changed(recorded.lookups),
             agent_lookups={name: changed(found) for name, found in recorded.agent_lookups.items()},
+            earlier_targets=recorded.earlier_targets,
         )
 
     def _coerce(self, call: CallState) -> str | None:
@@ -264,6 +274,28 @@ class Retrial:
             if not shown:
                 return guessed.outcome
         return self._inherited(call.agent, "unknown")
+
+    def _uncounted(self, call: CallState) -> Outcome | None:
+        """The log has a user's or a tenant's spending only for what a quota counted then."""
+        catalogue = self.walk.facts.catalogue
+        then = self.walk.recording.catalogues[self._state.catalogue].shared_quotas
+        calls = [] if call.tool == DELEGATE else counting(catalogue, call)
+        tokens = [q for q in catalogue.quotas if q.max_tokens is not None and covers(q, call.agent)]
+        for quota in (*calls, *tokens):
+            counted = {bound for old in then.get(quota.counter, ()) for bound in _bounds(old)}
+            if quota.per != "run" and not _bounds(quota) <= counted:
+                return Outcome("unknown", "not_counted", f"the spending under {quota} was not counted then")
+        return None
+
+    def _unsearched(self, decision: ev.Decision | None, prepared: ev.CallPrepared | None) -> Outcome | None:
+        if not isinstance(decision, ev.ApprovalRequested) or not self._state.request.after:
+            return None
+        searched = {(target.kind, target.value) for target in prepared.earlier_targets} if prepared else set()
+        for target in decision.targets:
+            if target.value and not target.known and (target.kind, target.value) not in searched:
+                detail = f"the session's earlier runs were not searched for {target.argument}"
+                return Outcome("unknown", "not_searched", detail)
+        return None
 
     def _needed(self, call: CallState) -> list[str | None]:
         """The permissions without which a call that passed would not have."""

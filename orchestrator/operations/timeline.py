@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.known import in_words
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState, State
 from counterfoil.orchestrator.operations.recording import Walk
@@ -79,7 +80,9 @@ def _of_call(event: ev.Event, call: CallState) -> tuple[Tone, str, str] | None:
             }
             return "failed", "interrupted", f"{outcome[event.outcome]} · {spelled(call)}"
         case ev.ApprovalRequested():
-            return "waiting", "needs approval", spelled(call)
+            unknown = in_words(target for target in event.targets if not target.known)
+            shown = f"{spelled(call)[: LONGEST // 3]} · {unknown}" if unknown else spelled(call)
+            return "waiting", "needs approval", shown
         case ev.ApprovalAnswered():
             answer = "approves" if event.approved else "rejects"
             return "plain", "answer", f"{event.by.id} {answer} {call.tool}{_because(event.reason)}"

@@ -8,6 +8,7 @@ from typing import Any
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.errors import CounterfoilError, Gone, LogError, NotFound
+from counterfoil.orchestrator.log.journal import require_known_rules
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.recording import Recording
@@ -101,6 +102,7 @@ class Sweep:
         async for run_id in self.run_ids:
             try:
                 recording = await Recording.load(self.log, run_id)
+                require_known_rules(run_id, recording.events)
             except Gone:
                 self.erased += 1
             except (LogError, NotFound) as error:

@@ -10,10 +10,12 @@ from counterfoil.credentials import Principal
 from counterfoil.credentials.principal import EVERYTHING
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.catalogue import Catalogue
-from counterfoil.orchestrator.core import checks
+from counterfoil.orchestrator.core import checks, known
 from counterfoil.orchestrator.core.checks import TRIAL_PERMISSION, Case
 from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.state import CallState, State
+from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.relations import Graph
 
@@ -67,6 +69,8 @@ async def about_call(
     if isinstance(target, ToolSpec):
         if _has_lookup(state, target) and _passes_without_graph(state, catalogue, call, arguments):
             fields["lookups"] = await look_up("tool", target.name, target.requires, arguments)
+        if state.request.after and target.approval and target.approval.known and not call.approved:
+            fields["earlier_targets"] = await _search_session(services.log, catalogue, state, call, arguments)
     elif target and not checks.agent_permission(state, target):
         if _has_lookup(state, target):
             fields["lookups"] = await look_up("agent", target.name, target.requires, {})
@@ -126,15 +130,39 @@ def _passes_without_graph(
     )
 
 
+async def _search_session(
+    log: Log, catalogue: Catalogue, state: State, call: CallState, arguments: Mapping[str, Any]
+) -> tuple[ev.Target, ...]:
+    """What the session's earlier runs know of the targets that this run doesn't."""
+    wanted = known.aimed_at(catalogue.tools[call.tool], call, arguments)
+    if len(wanted) > catalogue.limits.max_objects:
+        return ()
+    here = known.sources(state, catalogue)
+    unknown = {target: need for target, need in wanted if not here.vouching(target, need)}
+    found = {target: target for target in unknown}
+    run_id = state.request.after
+    while unknown and run_id:
+        earlier = (await Journal.load(log, run_id)).state
+        there = known.sources(earlier, catalogue)
+        for number, (target, need) in enumerate(list(unknown.items())):
+            seen = there.vouching(target, need)
+            if seen:
+                del unknown[target]
+            elif number < known.MOST_TRACED:
+                seen = there.first_appearance(target)
+            if seen:
+                found[target] = seen.model_copy(update={"run": run_id})
+        run_id = earlier.request.after
+    return tuple(found.values())
+
+
 async def about_approver(
-    services: Services | None, catalogue: Catalogue, state: State, call: CallState, by: Principal | None
+    services: Services, catalogue: Catalogue, state: State, call: CallState, by: Principal | None
 ) -> ev.Lookups:
     """The host's tuples on an approver, if today's code asks for the same relations as the run's."""
     approval = catalogue.tools[call.tool].approval
-    today = services.catalogue.tools.get(call.tool) if services else None
-    if not (
-        services and approval and today and today.approval and today.approval.requires == approval.requires
-    ):
+    today = services.catalogue.tools.get(call.tool)
+    if not (approval and today and today.approval and today.approval.requires == approval.requires):
         return {}
     arguments = call.arguments or {}
     return await _look_up(services, state.request, by, "approval", call.tool, approval.requires, arguments)

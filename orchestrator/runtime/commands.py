@@ -18,6 +18,7 @@ async def append(journal: Journal, make: Callable[[State], Awaitable[ev.Input | 
     """Append what `make` makes of the newest state, and give the decisions."""
     redact = (await journal.log.streams.keys()).redact
     while (draft := await make(journal.state)) is not None:
+        await journal.read_quotas([draft])
         revision = await journal.tenant.refresh()
         decisions = journal.feed(storable(draft, redact), journal.now(), revision)
         try:

@@ -112,6 +112,7 @@ class Inbox:
         while not self.empty:
             # An input that arrives during this read waits for the next, so that it sees every earlier write.
             due = len(self._drafts)
+            await journal.read_quotas(draft.event for draft in self._drafts)
             revision = await journal.tenant.refresh(after=self._graph_reads if due else None)
             # Results first: one that is in hand must not be given up on by what comes next to it.
             drafts = sorted(

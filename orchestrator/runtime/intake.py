@@ -8,10 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 from weakref import WeakValueDictionary
 
-from pydantic import BaseModel
-
 from counterfoil import store as db
-from counterfoil.agents.calls import to_text
 from counterfoil.agents.context import CURRENT
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import events as ev
@@ -23,6 +20,7 @@ from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.advice import Advice
 from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
+from counterfoil.orchestrator.runtime.prompts import Prompt, read_prompt
 from counterfoil.orchestrator.runtime.telemetry import spans_for
 from counterfoil.orchestrator.runtime.updates import Listener
 
@@ -34,7 +32,7 @@ MAX_SESSION_CHARACTERS = 256
 class RunRequest:
     """The arguments of `run`, not yet checked."""
 
-    prompt: str | BaseModel
+    prompt: Prompt
     user: Principal | None = None
     session: str | None = None
     agent: str | None = None
@@ -104,12 +102,7 @@ class Intake(Generic[D]):
             raise BadRequest("scope= takes a Scope(...).")
         if asked.scope is not None:
             self._services.toolkit.check_scope(asked.scope)
-        try:
-            prompt = to_text(asked.prompt) if isinstance(asked.prompt, BaseModel) else asked.prompt
-        except ValueError as error:
-            raise BadRequest(f"The prompt can't be sent as JSON: {error}") from None
-        if not isinstance(prompt, str):
-            raise BadRequest("A prompt is text or a pydantic model.")
+        prompt, own_words = read_prompt(asked.prompt)
         try:
             context = json.dumps(asked.context, allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
@@ -131,6 +124,7 @@ class Intake(Generic[D]):
             catalogue="",
             agent=agent,
             prompt=prompt,
+            own_words=own_words,
             user=asked.user,
             sourced=bool(asked.user and self._services.host.source),
             session=asked.session,
@@ -209,4 +203,12 @@ class Intake(Generic[D]):
 
 def _identity(request: ev.RunRequested) -> object:
     user = request.user and (request.user.id, request.user.tenant)
-    return user, request.agent, request.prompt, request.session, request.scope, request.trial
+    return (
+        user,
+        request.agent,
+        request.prompt,
+        request.own_words,
+        request.session,
+        request.scope,
+        request.trial,
+    )

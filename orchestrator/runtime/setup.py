@@ -1,7 +1,7 @@
 """An application's configuration, and how it is started."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,8 @@ from counterfoil.credentials import Keys
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.orchestrator.log.log import Clock, Log
+from counterfoil.orchestrator.quota import Quota
+from counterfoil.orchestrator.runtime.bounds import check_quotas, warn_of_loose_bounds
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.host import Deps, Host, PermissionSource, check_host
 from counterfoil.orchestrator.runtime.ownership import Owner
@@ -42,6 +44,7 @@ class Setup:
     models: Mapping[str, Model | str] | None
     temporal: str | Temporal | None = None
     tracer_provider: Any
+    quotas: Sequence[Quota] = ()
 
     async def code(self, stack: AsyncExitStack) -> tuple[Toolkit, Catalogue, ModelSource | None]:
         """Check every declaration. This touches neither the store nor a model."""
@@ -57,9 +60,17 @@ class Setup:
             toolkit = await stack.enter_async_context(opening)
         else:
             toolkit = Toolkit({}, {}, {}, {})
+        if not isinstance(self.quotas, list | tuple) or not all(isinstance(q, Quota) for q in self.quotas):
+            raise DefinitionError('quotas= takes a list, such as [Quota(per="run", max_calls=50)]')
         catalogue = Catalogue(
-            tools=toolkit.tool_specs, agents=toolkit.agent_specs, limits=self.limits, max_depth=self.max_depth
+            tools=toolkit.tool_specs,
+            agents=toolkit.agent_specs,
+            limits=self.limits,
+            max_depth=self.max_depth,
+            quotas=tuple(self.quotas),
         )
+        check_quotas(catalogue)
+        warn_of_loose_bounds(catalogue)
         model = None if self.relation_model is None else read_model(self.relation_model)
         if model:
             check_requirements(catalogue, Graph(model).at())
