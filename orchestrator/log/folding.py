@@ -68,6 +68,16 @@ async def check_large_chain(stream: str, records: list[db.Record], head: db.Head
     return head
 
 
+async def check_changes(records: list[db.Record], pacer: Pacer) -> None:
+    """Raises `BrokenLog` unless each record can be read as a change."""
+    for record in records:
+        try:
+            for _ in pieces_of(record.body):
+                await pacer.pause()
+        except LogError as error:
+            raise BrokenLog(record.stream, record.seq, str(error)) from error
+
+
 class Folder:
     """Checks the chain as it goes. Its caller checks the seal before anything relies on the result."""
 

@@ -19,14 +19,13 @@ from counterfoil.orchestrator.core.evolve import begin
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log import records as rec
 from counterfoil.orchestrator.log import snapshots
-from counterfoil.orchestrator.log.folding import replaced_revision
+from counterfoil.orchestrator.log.folding import check_changes, check_large_chain, replaced_revision
 from counterfoil.orchestrator.log.journal import checked_id, fold, opening
 from counterfoil.orchestrator.log.labels import labels
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import Pacer, paced
 from counterfoil.orchestrator.log.streams import (
     BrokenLog,
-    check_chain,
     check_seal,
     decode_all,
     published_keys,
@@ -161,6 +160,7 @@ class _Verifier:
         self.only: set[str] | None = None
         self._given = self._keys = keys
         self._keys_head = db.EMPTY
+        self._pacer = Pacer(asyncio.Lock())
         self._sessions: dict[str, set[str]] = {}
 
     def add(self, error: BrokenLog) -> None:
@@ -214,12 +214,16 @@ class _Verifier:
         return sources
 
     async def _check(self, name: str, page: db.Page) -> list[str]:
-        head = await check_chain(name, page.records, db.EMPTY)
+        head = await check_large_chain(name, page.records, db.EMPTY, self._pacer)
         if head == db.EMPTY:
             raise BrokenLog(name, 1, "it is missing")
         check_seal(self._keys, self.store.id, name, page, head)
         if head != page.head:
             raise BrokenLog(name, head.seq, "the stream's row has another hash than its last event")
+        if name.startswith(rec.RELATIONS):
+            await check_changes(page.records, self._pacer)
+            await self._index(name, page, _Expected())
+            return []
         events, expected = await decode_all(page.records), _Expected()
         first = events[0]
         if isinstance(first, rec.StreamErased):
@@ -230,7 +234,7 @@ class _Verifier:
             await self._require_runs(name, _joined(events), "one of its runs")
         if name.startswith(rec.SNAPSHOTS):
             tenant = name.removeprefix(rec.SNAPSHOTS)
-            await snapshots.check(self.store, tenant, page.records, Pacer(asyncio.Lock()))
+            await snapshots.check(self.store, tenant, page.records, self._pacer)
         await self._index(name, page, expected)
         if isinstance(first, rec.HeadsWitnessed):
             await self._checkpoint(name, first)
