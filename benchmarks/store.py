@@ -13,12 +13,14 @@ import sqlite3
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 
-from counterfoil.store import EMPTY, Append, Entry, Store, chain
+from counterfoil.store import EMPTY, Append, Entry, Head, Store, chain
 
 BODIES = [os.urandom(size) for size in (120, 220, 185, 160, 90)]
+WAITERS = 2_000
 SEAL = os.urandom(90)
 COMMON, RARE = ("user", "ann"), ("user", "cy")
 SEARCHES = {
@@ -68,39 +70,49 @@ async def step_seconds(location: str, runs: int, steps: int) -> float:
         return (time.perf_counter() - start) / (runs * steps)
 
 
-async def waiter_costs(location: str, waiters: int) -> tuple[float, float, float, float]:
-    """The share of a core that idle waiters take, and the seconds until one hears of another's append.
+@asynccontextmanager
+async def idle_waiters(store: Store) -> AsyncIterator[dict[str, asyncio.Task[Head]]]:
+    names = [f"run/{os.urandom(16).hex()}" for _ in range(WAITERS)]
+    waits = {name: asyncio.create_task(store.wait_for_change(name, EMPTY)) for name in names}
+    await asyncio.sleep(0.3)
+    yield waits
+    for wait in waits.values():
+        wait.cancel()
+    await asyncio.wait(waits.values())
 
-    Then a step's time beside them against its time alone, on their own handle and on another.
-    """
 
-    async def steps_seconds(writer: Store) -> float:
-        start = time.perf_counter()
-        await run(writer, 500)
-        return time.perf_counter() - start
+async def idle_costs(location: str) -> tuple[float, float]:
+    """The share of a core that idle waiters take, and the seconds until one hears of another's append."""
+    async with Store(location) as other, Store(location) as store, idle_waiters(store) as waits:
+        start = time.process_time()
+        await asyncio.sleep(4)
+        share, delays = (time.process_time() - start) / 4, []
+        for name, wait in list(waits.items())[:20]:
+            await asyncio.sleep(random.uniform(0.03, 0.06))
+            await other.append(Append(name, EMPTY, [Entry(b"")], 0))
+            start = time.perf_counter()
+            await wait
+            delays.append(time.perf_counter() - start)
+    return share, statistics.median(delays)
 
-    alone, beside, delays = [], [], []
-    async with Store(location) as other:
-        for _ in range(3):
-            async with Store(location) as store:
-                alone.append([await steps_seconds(store), await steps_seconds(other)])
-                names = [f"run/{os.urandom(16).hex()}" for _ in range(waiters)]
-                waits = [asyncio.create_task(store.wait_for_change(name, EMPTY)) for name in names]
-                await asyncio.sleep(0.5)
-                start = time.process_time()
-                await asyncio.sleep(4)
-                share = (time.process_time() - start) / 4
-                beside.append([await steps_seconds(store), await steps_seconds(other)])
-                for name, wait in zip(names[:10], waits, strict=False):
-                    await asyncio.sleep(random.uniform(0.03, 0.06))
-                    await other.append(Append(name, EMPTY, [Entry(b"")], 0))
-                    start = time.perf_counter()
-                    await wait
-                    delays.append(time.perf_counter() - start)
-                for wait in waits:
-                    wait.cancel()
-    own, foreign = (min(times[n] for times in beside) / min(times[n] for times in alone) for n in (0, 1))
-    return share, statistics.median(delays), own, foreign
+
+async def slowdown(location: str, *, same_handle: bool) -> float:
+    """A writer's time beside idle waiters against its time alone. The two take turns."""
+    ratios = []
+    for _ in range(9):
+        async with Store(location) as other, Store(location) as store:
+            writer = store if same_handle else other
+            await run(writer, 5)
+            alone = await timed(run(writer, 100))
+            async with idle_waiters(store):
+                ratios.append(await timed(run(writer, 100)) / alone)
+    return statistics.median(ratios)
+
+
+async def timed(work: Awaitable[None]) -> float:
+    start = time.perf_counter()
+    await work
+    return time.perf_counter() - start
 
 
 async def fill(store: Store, streams: int) -> None:
@@ -144,9 +156,10 @@ async def measure(folder: Path, server, parts: list[str]) -> None:
                 size = Path(places[0]).stat().st_size // (runs * steps) if kind == "SQLite" else None
                 print(f"{line}, {1 / best:,.0f} steps/s" + (f", {size:,} bytes a step" if size else ""))
     for kind in kinds if "waiters" in parts else []:
-        share, delay, own, foreign = await waiter_costs(await location(kind), 2_000)
+        share, delay = await idle_costs(await location(kind))
+        own, foreign = [await slowdown(await location(kind), same_handle=same) for same in (True, False)]
         print(
-            f"{kind}, 2,000 idle waiters: {share:.1%} of a core, woken in {delay * 1000:.0f} ms; "
+            f"{kind}, {WAITERS:,} idle waiters: {share:.1%} of a core, woken in {delay * 1000:.0f} ms; "
             f"a step takes {own:.2f} x as long on their handle and {foreign:.2f} x on another"
         )
     for kind in kinds if "searches" in parts else []:
