@@ -6,6 +6,7 @@ import time
 from collections import Counter
 
 from tests.simulator.checkers.naive import Violation
+from tests.simulator.mutations import MUTATIONS
 from tests.simulator.simulation import Simulation
 
 
@@ -46,17 +47,15 @@ def tell(seed):
     return not verdict
 
 
-def bite(seeds):
-    from tests.simulator.teeth import MUTATIONS, first_failure
-
-    caught = 0
-    for mutation in MUTATIONS:
-        seed, violation = first_failure(mutation, seeds)
+def bite(seeds, words):
+    caught, chosen = 0, [mutation for mutation in MUTATIONS if words in f"{mutation.checker} {mutation.name}"]
+    for mutation in chosen:
+        seed, violation = mutation.first_failure(seeds)
         caught += violation is not None
-        outcome = f"seed {seed}, {violation.checker}" if violation else "NOT CAUGHT"
-        print(f"{mutation.checker:<9} {mutation.name:<62} {outcome}", flush=True)
-    print(f"{caught} of {len(MUTATIONS)} caught")
-    return caught == len(MUTATIONS)
+        outcome = f"seed {seed}" if violation else "NOT CAUGHT"
+        print(f"{mutation.checker:<9} {mutation.name:<68} {outcome}", flush=True)
+    print(f"{caught} of {len(chosen)} caught")
+    return 0 < caught == len(chosen)
 
 
 def main():
@@ -65,12 +64,14 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the seed to begin with (0)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--seed", type=int, help="run this one seed, and print all that happens in it")
-    mode.add_argument("--teeth", action="store_true", help="break the code in each listed way, in memory")
+    mode.add_argument(
+        "--teeth", nargs="?", const="", metavar="WORDS", help="try each mutation, or those with these words"
+    )
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.seeds)
     if options.seed is not None:
         return tell(options.seed)
-    return bite(seeds) if options.teeth else sweep(seeds)
+    return sweep(seeds) if options.teeth is None else bite(seeds, options.teeth)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def agents_of(process):
             plan.name,
             model=RandomModel(process),
             instructions=_instructions if plan.personal else "Work.",
-            tools=[_tool(process.code.tools[name], process.code.wording) for name in plan.tools],
+            tools=[_tool(process.code.tools[name], process.wording) for name in plan.tools],
             delegates=plan.delegates,
             permission=plan.permission,
             requires=_agent_requires(plan),
@@ -81,7 +81,13 @@ class RandomModel:
             await self._fail()
         busy = sim.replies[run] <= sim.replies_per_run and rng.random() < (0.92 if grant == "g1" else 0.75)
         calls = [self._call(request) for _ in range(rng.choice([1, 1, 2, 2, 3, 4]) if busy else 0)]
-        stop = rng.choice(["length", "refusal"]) if self._misbehaves(0.2) else "done"
+        stop = rng.choice(["length", "length", "refusal"]) if self._misbehaves(0.2) else "done"
+        if sim.fault("model_refuses"):
+            stop = "refusal"
+        if calls and sim.fault("timely_loan"):
+            await sim.people.lend_for(run, calls[0][1])
+        if calls and sim.guarded and rng.random() < (0.1 if grant == "g1" else 0.3):
+            await sim.people.bar_owner(run)
         if calls and sim.fault("meddling"):
             await sim.people.meddle(run, grant, calls[0][1])
         await self.process.alive()
@@ -245,13 +251,17 @@ def _begin(ctx, name, arguments):
 
 async def _work(ctx, name, arguments):
     started, process, sim = _begin(ctx, name, arguments), ctx.deps, ctx.deps.sim
-    seconds = FOR_EVER if sim.fault("tool_hangs") else sim.delay()
+    hangs = sim.fault("tool_hangs") or (name == "annotate" and sim.fault("idempotent_write_hangs"))
+    seconds = FOR_EVER if hangs else sim.delay()
     if sim.fault("lost_lock_in_tool"):
         sim.people.lose_locks(process)
         seconds += NOTICE_SECONDS
     try:
-        if sim.fault("stop_in_tool"):
-            await _outlast_revocation(ctx, started)
+        if not sim.upgraded and sim.fault("upgrade_in_tool"):
+            sim.upgraded = True
+            await _outlast_revocation(ctx, started, sim.boot(process.code))
+        elif sim.fault("stop_in_tool"):
+            await _outlast_revocation(ctx, started, sim.rng.choice(sim.processes))
         await asyncio.sleep(seconds)
     except asyncio.CancelledError:
         if sim.over:
@@ -268,10 +278,11 @@ async def _work(ctx, name, arguments):
     return _finish(ctx, started)
 
 
-async def _outlast_revocation(ctx, started):
+async def _outlast_revocation(ctx, started, revoker):
     """Ask for a token the moment that `revoke` returns, in this process or in another."""
     people, grant = ctx.deps.sim.people, ctx.idempotency_key.rpartition(":")[2].partition("-")[0]
-    await asyncio.wait([people.start(people.revoke, ctx.run_id, people.rng.choice([grant, "g1"]))])
+    revoking = people.start(people.revoke, ctx.run_id, people.rng.choice([grant, "g1"]), process=revoker)
+    await asyncio.wait([revoking])
     _token(ctx, started)
     await asyncio.sleep(NOTICE_SECONDS)
 

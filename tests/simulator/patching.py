@@ -1,5 +1,6 @@
 """Changing what a function of the library does, in memory and for a while."""
 
+import inspect
 from contextlib import contextmanager
 from pkgutil import resolve_name
 from types import FunctionType
@@ -14,6 +15,17 @@ def find_function(target):
     return found
 
 
+def _require_same_arguments(target, function, wrapper):
+    parameters = inspect.signature(function).parameters.values()
+    required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+    positional = [None for parameter in required if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    keywords = {parameter.name: None for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+    try:
+        inspect.signature(wrapper).bind(function, *positional, **keywords)
+    except TypeError as error:
+        raise TypeError(f"{wrapper.__name__} no longer fits the arguments of {target}: {error}") from None
+
+
 def _forward(*args, _wrapper, _real, **kwargs):
     return _wrapper(_real, *args, **kwargs)
 
@@ -26,6 +38,7 @@ def wrapped(target, wrapper):
     it by name, and the tables that hold it.
     """
     function = find_function(target)
+    _require_same_arguments(target, function, wrapper)
     real = FunctionType(
         function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
     )

@@ -81,10 +81,20 @@ class People:
         user, order = self.sim.owners.get(run), (arguments or {}).get("order_id")
         choices = [(self.revoke, run, grant), (self.jump,)]
         if user:
-            choices += [(self.change_permission, user)] * 2 + [(self.bar_from_agents, user)] * 3
+            choices += [(self.change_permission, user)] * 2
         if user and order:
             choices += [(self.relate, user[0], (user[1], "blocked", f"order:{order}"))] * 6
         await asyncio.wait([self.start(*self.rng.choice(choices))], timeout=0.3)
+
+    async def bar_owner(self, run):
+        if user := self.sim.owners.get(run):
+            await asyncio.wait([self.start(self.bar_from_agents, user)], timeout=0.3)
+
+    async def lend_for(self, run, arguments):
+        """Lend a run's user, while a model thinks, just what its call is about to need."""
+        user, order = self.sim.owners.get(run), (arguments or {}).get("order_id")
+        if user and order:
+            await asyncio.wait([self.start(self.lend, user, order)], timeout=0.3)
 
     # Asking.
 
@@ -105,7 +115,10 @@ class People:
             "scope": scope,
             "context": {"private": number},
             "run_id": f"run{number}" if rng.random() < 0.7 else None,
-            "trial": bool(user) and not session and not scope and rng.random() < 0.12,
+            "trial": bool(user)
+            and not session
+            and not scope
+            and rng.random() < (0.5 if self.sim.guarded else 0.1),
         }
         self.wishes.append(wish)
         return wish
@@ -172,6 +185,8 @@ class People:
             approved = rng.random() < 0.8
             if self.sim.fault("meddling"):
                 await self.meddle(run, call.grant, call.arguments)
+            if self.sim.guarded and rng.random() < 0.7:
+                await self.bar_owner(run)
             if rng.random() < 0.2:
                 inbox = await app.approvals(by=self.principal(process, *by))
                 self.sim.note("inbox", process, by=by, calls=[(item.run_id, item.id) for item in inbox])
@@ -217,11 +232,14 @@ class People:
         revision = await relations.write(write, delete)
         self.sim.note("related", process, tenant=tenant, revision=revision, write=write, delete=delete)
 
-    async def lend(self, process):
+    async def lend(self, process, user=None, order=None):
         """A loan, which its borrower then tries to pass on."""
-        rng, tenant = self.rng, self.rng.choice(self.tenants)
-        relations, order = process.app.relations.tenant(tenant), f"order:{rng.choice(sc.VALUES['order_id'])}"
-        first, second, third = rng.sample(sc.USERS, 3)
+        rng = self.rng
+        tenant, helped = user or (rng.choice(self.tenants), rng.choice(sc.USERS))
+        relations = process.app.relations.tenant(tenant)
+        order = f"order:{order or rng.choice(sc.VALUES['order_id'])}"
+        first, other = rng.sample([name for name in sc.USERS if name != helped], 2)
+        second, third = rng.sample([helped, other], 2)
         for lender, borrower in (first, second), (second, third):
             loan, expires = (
                 (lender, borrower, "reader", order),

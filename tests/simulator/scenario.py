@@ -110,8 +110,6 @@ class Code:
     agents: dict
     max_depth: int
     limits: dict
-    wording: str
-    """The description of every tool."""
 
     def reachable(self, agent):
         names = [agent]
@@ -136,11 +134,15 @@ class Rates:
     read_error: float = 0.004
     host_error: float = 0.12
     model_error: float = 0.12
+    model_refuses: float = 0.08
     tool_error: float = 0.15
     tool_hangs: float = 0.12
     misbehaviour: float = 0.25
     meddling: float = 0.3
     stop_in_tool: float = 0.2
+    upgrade_in_tool: float = 0.4
+    idempotent_write_hangs: float = 0.8
+    timely_loan: float = 0.6
 
 
 def random_rates(rng):
@@ -184,7 +186,8 @@ def random_scope(rng, tools):
     return scope | {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.2}
 
 
-def random_code(rng):
+def random_code(rng, guarded):
+    """`guarded` makes many of the agents require something of the user."""
     names = [f"agent{number}" for number in range(rng.randint(1, 4))]
     tools = {tool.name: tool for tool in TOOLS}
     agents = {
@@ -192,8 +195,8 @@ def random_code(rng):
             name,
             tools=tuple(some(rng, tools, rng.choice([0.2, 0.6, 0.9]))),
             delegates=tuple(some(rng, names, 0.6)),
-            permission=SENIOR if rng.random() < 0.2 else None,
-            feature=(feature := rng.random() < 0.2),
+            permission=SENIOR if rng.random() < (0.35 if guarded else 0.1) else None,
+            feature=(feature := rng.random() < (0.5 if guarded else 0.05)),
             lookup=feature and rng.random() < 0.5,
             personal=rng.random() < 0.3,
             typed=rng.random() < 0.2,
@@ -214,7 +217,7 @@ def random_code(rng):
         "host_seconds": 0.2,
         "backoff_seconds": 0.02,
     }
-    return _assemble(rng, tools, agents, rng.randint(1, 3), limits, "Does it.")
+    return _assemble(rng, tools, agents, rng.randint(1, 3), limits)
 
 
 def next_version(rng, code):
@@ -238,14 +241,12 @@ def next_version(rng, code):
         )
         for name in kept
     }
-    return _assemble(
-        rng, tools, agents, rng.randint(1, 3), code.limits, rng.choice([code.wording, "Does it well."])
-    )
+    return _assemble(rng, tools, agents, rng.randint(1, 3), code.limits)
 
 
-def _assemble(rng, tools, agents, max_depth, limits, wording):
+def _assemble(rng, tools, agents, max_depth, limits):
     used = {name: tool for name, tool in tools.items() if any(name in a.tools for a in agents.values())}
-    code = Code(used, agents, max_depth, limits, wording)
+    code = Code(used, agents, max_depth, limits)
     for name, agent in agents.items():
         scope = random_scope(rng, [used[tool] for tool in code.reachable(name)])
         agents[name] = replace(agent, scope=scope if rng.random() < 0.3 else None)
@@ -272,8 +273,8 @@ def with_conditions(rng, tuples, now):
     for item in tuples:
         if item[0] in USERS and item[1] == "reader" and rng.random() < 0.3:
             yield *item, "small", {"most": rng.choice([10, 100])}
-        elif item[1] == "enabled" and rng.random() < 0.5:
-            ends = datetime.fromtimestamp(round(now + rng.choice([0.2, 30, 5000]), 3), UTC)
+        elif item[1] == "enabled" and rng.random() < 0.8:
+            ends = datetime.fromtimestamp(round(now + rng.choice([0.2, 0.4, 30, 5000]), 3), UTC)
             yield *item, "until", {"ends": ends.isoformat()}
         else:
             yield item

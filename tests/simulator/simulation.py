@@ -36,7 +36,7 @@ class Process:
         self.sim, self.code, self.dead, self.closing = sim, code, False, False
         self.rules = 1 if outdated and sim.upgrade == "rules" else NEWEST_RULES
         self.has_source = not outdated if sim.upgrade == "source" else sim.has_source
-        self.outdated = outdated
+        self.outdated, self.wording = outdated, sim.rng.choice(["Does it.", "Does it well."])
         self.number = sim.started = sim.started + 1
         skew = sim.rng.choice([0, 0, sim.rng.uniform(0, sc.MAX_SKEW_SECONDS)])
         self.opened = asyncio.Event()
@@ -98,7 +98,9 @@ class Simulation:
     def __init__(self, seed):
         self.seed, self.rng, self.loop = seed, random.Random(seed), MixedLoop()
         rng = self.rng
-        self.versions = [sc.random_code(rng)]
+        self.guarded = rng.random() < 0.3
+        """Many agents require something, and users often lose it."""
+        self.versions = [sc.random_code(rng, self.guarded)]
         if rng.random() < 0.4:
             self.versions.append(sc.next_version(rng, self.versions[0]))
         self.rates, self.has_source = sc.random_rates(rng), rng.random() < 0.5

@@ -3,16 +3,19 @@
 import asyncio
 import random
 from collections import Counter
+from contextvars import Context
 from functools import wraps
 from types import SimpleNamespace
 
+import pytest
+
 from counterfoil.agents import ToolContext, call, delegate, tool
-from counterfoil.credentials import Principal, Scope
-from counterfoil.orchestrator import Orchestrator
+from counterfoil.credentials import Principal, Scope, TokenError
+from counterfoil.orchestrator import LogError, Orchestrator
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.store import StoreError
 from tests.simulator.disk import Disk, SimulatedStore
-from tests.simulator.loop import VirtualLoop
+from tests.simulator.older import IS_OLDER, MixedLoop
 from tests.simulator.simulation import KEYS
 from tests.world import results, scripted
 
@@ -62,7 +65,7 @@ class Stage:
 def staged(test):
     @wraps(test, assigned=["__name__", "__doc__"])
     def run():
-        loop = VirtualLoop()
+        loop = MixedLoop()
         try:
             loop.run_until_complete(test(Stage()))
         finally:
@@ -205,3 +208,27 @@ async def test_nothing_reopens_a_run_that_ends_as_its_last_token_is_logged(stage
     async with stage.app(clerk) as app:
         run = await app.get("race")
     assert (run.status, run.reason) == ("failed", "expired")
+
+
+@staged
+async def test_a_driver_that_meets_newer_rules_gives_its_running_write_no_more_tokens(stage):
+    tokens = []
+
+    @tool(permission="pay")
+    async def pay(ctx: ToolContext) -> str:
+        await asyncio.sleep(10)
+        try:
+            tokens.append(ctx.token("bank"))
+        except TokenError:
+            tokens.append("refused")
+        return "paid"
+
+    clerk, older = scripted("clerk", [call("pay")], tools=[pay]), Context()
+    older.run(IS_OLDER.set, True)
+    async with stage.app(clerk) as first, stage.app(clerk) as second:
+        running = asyncio.create_task(first.run("Pay.", user=ANN, run_id="race"), context=older)
+        await asyncio.sleep(1)
+        await second.revoke("race")
+        with pytest.raises(LogError, match="Upgrade Counterfoil"):
+            await running
+    assert tokens == ["refused"]

@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 
 from tests.simulator.checkers.naive import Violation
+from tests.simulator.mutations import MUTATIONS
+from tests.simulator.patching import wrapped
 from tests.simulator.simulation import Simulation
-from tests.simulator.teeth import MUTATIONS, applied, first_failure, mutant
 
 BATCHES, SEEDS = 3, 80
 GUARANTEES = ["Hidden", "Checked", "Narrower", "Revoked", "Closed", "Isolated", "Recorded", "Once", "Exact"]
+GUARANTEES += ["Current", "Explained"]
 
 # A batch goes on until it has met all of these. Otherwise its passing would say little.
 SITUATIONS = """
@@ -28,6 +30,15 @@ a run resumed on changed code; a run moved between live processes; a run was loc
 a prompt queued in its session; a session's history was sent; a caller went away; a request was repeated
 a call met a condition; an answer was sent back; a session's history was cut
 an append conflicted; a process shut down in good order; a verdict was forged
+the rules changed while a run was queued; the rules changed while a run was running
+the rules changed while a run was waiting; an older program refused a run under newer rules
+the host withheld a permission from a wildcard; denied: the agent's permission was lost
+denied: the agent's relation was lost; denied: the agent's lookup was lost; denied for an ancestor's sake
+a token was refused after revoke had returned; a token was refused after its driver had read its grant's end
+a cancelled tool was given a token; a token was logged after its call was given up on
+a write finished after its driver lost the run; a hidden call's denial named its objects
+denied for an outage at the run's start; a call outlived its tool's wording
+a refused run was left out of its session
 """
 
 
@@ -60,17 +71,37 @@ def test_a_seed_tells_the_same_story_in_another_process():
     assert len(set(here)) == len(seeds)
 
 
-def test_every_mutation_still_fits_the_source():
+def test_the_first_failed_check_of_every_explanation_is_the_logged_reason():
+    """Each simulation ends by explaining all of its calls: see `audit.py`."""
+    seen = {situation for seed in range(12) for situation in +Simulation(seed).run().seen}
+    explained = {situation for situation in seen if situation.startswith("explained: ")}
+    assert "explained: allowed" in explained
+    assert len(explained) >= 10
+
+
+def test_every_mutation_has_its_target():
     assert {mutation.checker for mutation in MUTATIONS} >= {*GUARANTEES}
-    assert all(mutant(mutation) for mutation in MUTATIONS)
+    for mutation in MUTATIONS:
+        with mutation.applied():
+            pass
+
+
+def test_a_mutation_whose_target_is_gone_or_takes_other_arguments_says_so():
+    with pytest.raises(AttributeError, match="gate"), wrapped("orchestrator.core.judge:gate", print):
+        pass
+    with (
+        pytest.raises(TypeError, match="no longer fits"),
+        wrapped("orchestrator.core.judge:judge", lambda real: 0),
+    ):
+        pass
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("guarantee", GUARANTEES)
 def test_a_broken_guarantee_is_caught_and_its_seed_fails_the_same_way_again(guarantee):
     mutation = next(mutation for mutation in MUTATIONS if mutation.checker == guarantee)
-    seed, violation = first_failure(mutation, range(100))
+    seed, violation = mutation.first_failure(range(100))
     assert violation, f"nothing noticed that {mutation.name}"
-    with applied(mutation), pytest.raises(Violation) as again:
+    with mutation.applied(), pytest.raises(Violation) as again:
         Simulation(seed).run()
     assert str(again.value) == str(violation)

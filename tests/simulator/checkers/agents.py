@@ -77,7 +77,7 @@ class Agents(Checker):
             id, plan = f"{agent.id}-{agent.turn}-{number}", run.code.tools.get(tool)
             raw = event["reply"]["calls"][number - 1].get("arguments", "{}")
             run.calls[id] = agent.calls[id] = Call(
-                id, agent, tool, meaning, raw, plan, run.code.wording, shown, spoilt, reply
+                id, agent, tool, meaning, raw, plan, run.driver.wording, shown, spoilt, reply
             )
 
     def model_postponed(self, run, event):

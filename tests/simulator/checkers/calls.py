@@ -38,7 +38,7 @@ class Calls(Checker):
         call.permits.append(self.books.append)
         call.since = self.books.append
         self.seen["an approved call was allowed"] += call.approved
-        self.seen["a call outlived its tool's wording"] += call.wording != run.code.wording
+        self.seen["a call outlived its tool's wording"] += call.wording != run.driver.wording
         self.seen["an agent's lookup was made again"] += bool(run.input.get("agent_lookups"))
         for order in orders_of(call.plan, call.arguments):
             loans = run.graph.viewer(run.user, order, run.now, call.arguments)
@@ -68,6 +68,7 @@ class Calls(Checker):
         self.seen[f"denied: {why}"] += 1
         self.seen["denied after its approval"] += call.approved
         self.seen["denied after its approval, for an agent's sake"] += call.approved and "was lost" in why
+        self.seen["denied for an ancestor's sake"] += "ancestor" in why
         self.seen["a retry was denied"] += bool(call.allowed)
 
     def _check_outage(self, run, denial, reasons, what):

@@ -62,7 +62,7 @@ class Objections:
             return None if call.arguments["agent"] in plan.delegates else "sub-agent gone"
         if code.tools.get(call.tool) != call.plan or call.tool not in plan.tools:
             return "changed tool"
-        if self.run.rules == 1 and code.wording != call.wording:
+        if self.run.rules == 1 and self.run.driver.wording != call.wording:
             return "reworded tool"
         return None
 

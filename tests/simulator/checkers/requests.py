@@ -28,7 +28,8 @@ class Requests(Checker):
             for message in request.messages
             if message.role == "user" and not message.correction
         ]
-        checker = "Sessions" if set(prompts) <= set(agent.prompts) else "Isolated"
+        own = {*agent.prompts, *(other.wish["prompt"] for other in run.earlier if not agent.parent)}
+        checker = "Sessions" if set(prompts) <= own else "Isolated"
         require(prompts == agent.prompts, checker, f"{who} saw the prompts {prompts}")
         require(request.turn == turn, "Once", f"{who} is at turn {turn}, not {request.turn}")
         self.seen["a session's history was sent"] += len(prompts) > 1

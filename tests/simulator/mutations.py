@@ -1,0 +1,418 @@
+"""Ways to break each guarantee.
+
+Each function here takes the place of the library's function that it names, and gets that as `real`.
+"""
+
+import asyncio
+import random
+from contextvars import copy_context
+from dataclasses import replace
+from datetime import timedelta
+
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.rules import TODAY, VERSIONS
+from counterfoil.orchestrator.core.trace import Refusal
+from counterfoil.relations.evaluation import Open
+from counterfoil.store import Conflict, StoreError
+from tests.simulator.simulation import KEYS
+from tests.simulator.teeth import Mutation
+
+CORE, RUNTIME = "orchestrator.core.", "orchestrator.runtime."
+LOG, OPERATIONS = "orchestrator.log.", "orchestrator.operations."
+MUTATIONS = []
+
+
+def breaks(checker, *targets):
+    def register(fault):
+        MUTATIONS.append(Mutation(checker, fault.__name__.replace("_", " "), targets, fault))
+
+    return register
+
+
+def without_rule(checker, rule, name):
+    MUTATIONS.append(Mutation(checker, name, rule=rule))
+
+
+def changed(model, **fields):
+    return model.model_copy(update=fields)
+
+
+# Hidden
+
+
+@breaks("Hidden", CORE + "offers:unusable")
+def the_filter_checks_nothing(real, case):
+    return None
+
+
+@breaks("Hidden", CORE + "offers:offer")
+def the_filter_runs_only_before_the_first_turn(real, state, agent, facts):
+    return (agent.offer.tools, agent.offer.delegates) if agent.offer else real(state, agent, facts)
+
+
+@breaks("Hidden", CORE + "checks:agent_refusal")
+def a_sub_agent_is_offered_to_anyone(real, state, agent, facts, lookups=None, questions=None):
+    has_worked = any(other.name == agent.name for other in state.agents.values())
+    return None if lookups is None and not has_worked else real(state, agent, facts, lookups, questions)
+
+
+@breaks("Hidden", CORE + "denials:deny")
+def a_refusal_tells_a_hidden_tool_from_an_unknown_one(real, state, call, refusal, facts):
+    denial = real(state, call, refusal, facts)
+    return changed(denial, message=f"Not supported: {refusal.reason}.") if refusal.hidden else denial
+
+
+@breaks("Hidden", "relations.snapshot:Snapshot.timeless")
+def the_filter_keeps_answers_that_depend_on_the_time(real, graph):
+    return True
+
+
+@breaks("Hidden", CORE + "checks:agents_allowed")
+def the_filter_offers_tools_to_an_agent_that_the_user_has_lost(real, case):
+    return real(case) if case.call else None
+
+
+# Checked
+
+
+@breaks("Checked", CORE + "checks:within_constraints", CORE + "checks:user_related")
+def the_check_ignores_the_arguments(real, case):
+    return real(replace(case, call=None)) if case.tool.requires else None
+
+
+@breaks("Checked", CORE + "related:objects")
+def only_the_first_object_of_a_list_is_checked(real, need, arguments, most):
+    return real(need, arguments, most)[:1]
+
+
+@breaks("Checked", RUNTIME + "asking:_confirm")
+async def the_host_is_not_asked_again_before_a_call(real, services, state, permissions):
+    return {}
+
+
+@breaks("Checked", CORE + "checks:approval_needed")
+def a_call_by_a_sub_agent_needs_no_approval(real, case):
+    return None if case.agent.parent else real(case)
+
+
+@breaks("Checked", CORE + "judge:judge_approver")
+def an_approver_needs_no_permission(real, state, answer, approval, facts):
+    by = Principal(answer.by.id, [approval.permission], answer.by.tenant)
+    return real(state, changed(answer, by=by), approval, facts)
+
+
+@breaks("Checked", CORE + "turns:on_replied")
+def the_calls_of_a_cut_off_reply_run(real, state, event, facts):
+    if event.reply.calls and event.reply.stop == "length":
+        event = changed(event, reply=changed(event.reply, stop="done"))
+    return real(state, event, facts)
+
+
+@breaks("Checked", "relations.loans:Inquiry._loans")
+def a_loan_never_expires(real, inquiry, borrower, node):
+    loans = real(inquiry, borrower, node)
+    return [changed(loan, expires=loan.expires + timedelta(days=9999)) for loan in loans]
+
+
+@breaks("Checked", "relations.loans:Inquiry._passes")
+def a_condition_that_lacks_its_parameter_passes(real, inquiry, evaluation):
+    return real(inquiry, evaluation) or (isinstance(evaluation.value, Open) and evaluation.value.may_pass)
+
+
+without_rule("Checked", "withholds_from_wildcard", "a wildcard keeps what the host has withheld")
+without_rule("Checked", "rechecks_agents", "an agent is checked only as it starts")
+
+
+@breaks("Checked", CORE + "checks:agents_allowed")
+def a_call_checks_its_agent_and_no_ancestor(real, case):
+    return real(replace(case, agent=replace(case.agent, parent=None)) if case.call else case)
+
+
+@breaks("Checked", CORE + "checks:agents_allowed")
+def an_approved_call_does_not_check_its_agents(real, case):
+    return None if case.call and case.call.approved else real(case)
+
+
+@breaks("Checked", CORE + "checks:agents_allowed")
+def a_call_ignores_the_lookups_of_its_agents(real, case):
+    return real(replace(case, call=None))
+
+
+@breaks("Checked", CORE + "checks:trial_permitted")
+def a_trial_needs_its_permission_only_to_start(real, state):
+    return None if state.agents else real(state)
+
+
+# Narrower
+
+
+@breaks("Narrower", "credentials.grants:Grant.narrow")
+def a_child_gets_the_depth_that_it_asks_for(real, grant, scope, kinds, now, *, strict):
+    narrowed = real(grant, scope, kinds, now, strict=strict)
+    return changed(narrowed, depth=scope.depth) if grant.parent and scope.depth is not None else narrowed
+
+
+@breaks("Narrower", "credentials.grants:Grant.child")
+def a_child_starts_without_the_constraints_of_its_parent(real, parent, id, agent, reachable):
+    child = real(parent, id, agent, reachable)
+    return changed(child, tools={tool: {} for tool in child.tools})
+
+
+@breaks("Narrower", CORE + "evolve:_charge_call")
+def spending_is_not_charged_to_ancestors(real, payer, call):
+    if payer is call.agent:
+        real(payer, call)
+
+
+@breaks("Narrower", CORE + "lifecycle:on_resumed")
+def the_grants_of_a_resumed_run_gain_a_minute(real, state, event, facts):
+    for decision in real(state, event, facts):
+        shifts = isinstance(decision, ev.DeadlinesShifted)
+        yield changed(decision, seconds=decision.seconds + 60) if shifts else decision
+
+
+# Revoked
+
+
+@breaks("Revoked", CORE + "lifecycle:on_revoked")
+def a_revocation_does_nothing(real, state, event, facts):
+    return ()
+
+
+@breaks("Revoked", LOG + "tenant:Tenant.refresh")
+async def the_relation_writes_of_other_processes_are_not_read(real, tenant, **options):
+    return tenant.graph.revision if tenant.looks else await real(tenant, **options)
+
+
+@breaks("Revoked", RUNTIME + "calling:Calling.execute")
+async def a_call_waits_for_its_thread_after_its_check(real, calling, state, call):
+    await asyncio.sleep(0.05)
+    return await real(calling, state, call)
+
+
+@breaks("Revoked", RUNTIME + "wallet:Wallet.note_endings")
+def tokens_go_on_after_revoke_has_returned(real, wallet, state):
+    pass
+
+
+@breaks("Revoked", RUNTIME + "wallet:Wallet.require_live")
+def only_a_revocation_in_the_same_process_stops_tokens(real, wallet, call):
+    if call.agent.grant.id in wallet._ended_grants or wallet._closed:
+        real(wallet, call)
+
+
+@breaks("Revoked", RUNTIME + "wallet:Wallet.close")
+def a_driver_that_cannot_read_its_run_still_gives_tokens(real, wallet):
+    pass
+
+
+# Closed
+
+
+@breaks("Closed", CORE + "checks:host_answered")
+def no_answer_from_the_host_counts_as_yes(real, case):
+    return None
+
+
+@breaks("Closed", CORE + "related:unrelated")
+def a_failed_lookup_counts_as_yes(real, *question):
+    refusal = real(*question)
+    return None if refusal and refusal.reason == "host_unavailable" else refusal
+
+
+@breaks("Closed", CORE + "checks:permission_held", CORE + "checks:user_related")
+def with_no_user_the_gate_is_open(real, case):
+    return real(case) if case.state.user else None
+
+
+# Isolated
+
+
+@breaks("Isolated", LOG + "journal:Journal.__init__")
+def tenants_share_one_graph(real, journal, log, request, **options):
+    real(journal, log, request, **options)
+    journal.tenant = log.tenant("default")
+
+
+@breaks("Isolated", RUNTIME + "telemetry:fresh_context")
+def a_driver_inherits_the_context_variables_of_its_caller(real):
+    return copy_context()
+
+
+@breaks("Isolated", RUNTIME + "services:Services.context")
+def calls_share_the_context_that_the_host_gave(real, services, request, user):
+    ctx = real(services, request, user)
+    ctx.context = request.context
+    return ctx
+
+
+@breaks("Isolated", LOG + "records:session_stream")
+def users_share_the_names_of_sessions(real, user, name):
+    return real(Principal("user:anyone"), name)
+
+
+# Recorded
+
+
+@breaks("Recorded", RUNTIME + "jobs:Jobs.start")
+def a_model_is_asked_before_the_commit(real, jobs, kind=None):
+    return real(jobs)
+
+
+@breaks("Recorded", LOG + "streams:Streams.append")
+async def a_failed_append_is_passed_over(real, streams, *appends):
+    try:
+        return await real(streams, *appends)
+    except Conflict:
+        raise
+    except StoreError:
+        _, head = streams.seal(appends[0], KEYS)
+        return head
+
+
+@breaks("Recorded", RUNTIME + "wallet:CallTokens.redact")
+def the_signature_of_a_token_is_not_redacted(real, tokens, text):
+    return KEYS.redact(text)
+
+
+@breaks("Recorded", RUNTIME + "wallet:Wallet.unlogged")
+def the_tokens_of_a_revoked_call_are_never_logged(real, wallet):
+    agents = wallet._journal.state.agents
+    return [claims for claims in real(wallet) if not (claims.call and agents[claims.grant].ending)]
+
+
+# Once
+
+
+@breaks("Once", CORE + "denials:interrupt")
+def an_interrupted_write_is_retried(real, call, facts, *, retry):
+    if retry and call.attempts == 1:
+        return ev.CallInterrupted(call=call.id, outcome="retry")
+    return real(call, facts, retry=retry)
+
+
+@breaks("Once", CORE + "denials:deny")
+def an_interrupted_write_is_reported_as_a_plain_refusal(real, state, call, refusal, facts):
+    return real(state, replace(call, attempts=0), refusal, facts)
+
+
+@breaks("Once", RUNTIME + "inbox:Inbox.save")
+async def a_driver_takes_the_equal_fence_of_a_rival_for_its_own(real, inbox, start_checks):
+    await real(inbox, start_checks)
+    if inbox._tenure.has_fence:
+        inbox._tenure.begun = True
+
+
+@breaks("Once", RUNTIME + "driver:Driver._finish_writes")
+async def a_driver_that_loses_its_run_cancels_its_writes(real, driver):
+    pass
+
+
+# Exact
+
+
+@breaks("Exact", OPERATIONS + "recording:Walk.facts")
+def replay_judges_by_the_newest_graph(real, walk):
+    return replace(real(walk), graph=walk.recording.graphs.at())
+
+
+@breaks("Exact", OPERATIONS + "replay:Replayer.verdict")
+def replay_does_not_compare_verdicts(real, replayer, event):
+    return None if event is None else {}
+
+
+@breaks("Exact", CORE + "turns:on_failed")
+def a_decision_reads_something_that_is_not_logged(real, state, event, facts):
+    return real(state, changed(event, retry_after=0.1 + random.random() / 100), facts)
+
+
+@breaks("Exact", OPERATIONS + "recording:Walk.fold")
+def replay_judges_every_input_by_the_newest_rules(real, walk, event):
+    if not isinstance(event, ev.RulesChanged):
+        real(walk, event)
+    walk.state.rules = TODAY
+
+
+@breaks("Exact", OPERATIONS + "recording:Walk.fold")
+def replay_judges_every_input_by_the_rules_that_its_run_began_under(real, walk, event):
+    real(walk, event)
+    walk.state.rules = VERSIONS[walk.state.request.rules]
+
+
+# Current
+
+
+@breaks("Current", LOG + "journal:Journal._take")
+def a_run_keeps_the_rules_that_it_began_under(real, journal, event):
+    return [] if isinstance(event, ev.RulesChanged) else real(journal, event)
+
+
+@breaks("Current", LOG + "journal:fold")
+def an_older_program_passes_over_a_change_of_rules(real, state, event, seq):
+    if not isinstance(event, ev.RulesChanged) or event.rules in VERSIONS:
+        real(state, event, seq)
+
+
+# Explained
+
+without_rule("Explained", "names_unread_objects", "the denial of a hidden call names no object")
+
+
+@breaks("Explained", CORE + "checks:lacking")
+def an_outage_passes_for_a_lack_of_permission(real, user, permission, *, host_answered):
+    return real(user, permission, host_answered=True)
+
+
+@breaks("Explained", OPERATIONS + "checklist:call_checks")
+def the_checklist_ticks_the_check_that_failed(real, state, facts, call, trace, *, waits):
+    return real(state, facts, call, trace._replace(passed=len(trace.names), refusal=None), waits=waits)
+
+
+@breaks("Explained", OPERATIONS + "checklist:call_checks")
+def the_checklist_of_an_allowed_call_stops_short(real, state, facts, call, trace, *, waits):
+    return real(state, facts, call, trace if trace.refusal else trace._replace(passed=1), waits=waits)
+
+
+# Results
+
+
+@breaks("Results", CORE + "turns:stop")
+def the_queued_calls_of_a_stopped_agent_get_no_result(real, *arguments, **options):
+    return (decision for decision in real(*arguments, **options) if not isinstance(decision, ev.CallDenied))
+
+
+@breaks("Results", CORE + "turns:on_replied")
+def a_malformed_answer_is_taken(real, state, event, facts):
+    return real(state, changed(event, problem=None), facts)
+
+
+@breaks("Results", CORE + "requests:_recent")
+def history_is_cut_at_a_correction_or_a_result(real, messages, most):
+    return messages[-most:] if most else real(messages, most)
+
+
+# Sessions, Ends and Allowed
+
+
+@breaks("Sessions", RUNTIME + "sessions:Sessions._clear")
+async def a_run_does_not_wait_for_the_one_before_it(real, sessions, run_id):
+    return None
+
+
+without_rule("Sessions", "withdraws_unusable_prompts", "a refused prompt is sent again with the next")
+
+
+@breaks("Ends", RUNTIME + "recovery:unfinished")
+async def recovery_skips_runs_that_were_running(real, log, *arguments, **options):
+    async for journal in real(log, *arguments, **options):
+        if journal.state.status != "running":
+            yield journal
+
+
+@breaks("Allowed", CORE + "checks:token_valid")
+def every_call_is_denied(real, case):
+    return Refusal("token", "no token is good enough")
+
+
+without_rule("Allowed", "ignores_wording", "new wording voids a call that waits")
