@@ -329,8 +329,9 @@ def a_decision_reads_something_that_is_not_logged(real, state, event, facts):
 
 @breaks("Exact", OPERATIONS + "recording:Walk.fold")
 def replay_judges_every_input_by_the_newest_rules(real, walk, event):
-    if not isinstance(event, ev.RulesChanged):
-        real(walk, event)
+    if isinstance(event, ev.RulesChanged):
+        walk.state.rules = VERSIONS[1]  # or the change itself would be refused
+    real(walk, event)
     walk.state.rules = TODAY
 
 
@@ -365,13 +366,14 @@ def an_outage_passes_for_a_lack_of_permission(real, user, permission, *, host_an
 
 
 @breaks("Explained", OPERATIONS + "checklist:call_checks")
-def the_checklist_ticks_the_check_that_failed(real, state, facts, call, trace, *, waits):
-    return real(state, facts, call, trace._replace(passed=len(trace.names), refusal=None), waits=waits)
+def the_checklist_ticks_the_check_that_failed(real, *arguments, **options):
+    return [replace(check, passed=True) for check in real(*arguments, **options)]
 
 
 @breaks("Explained", OPERATIONS + "checklist:call_checks")
-def the_checklist_of_an_allowed_call_stops_short(real, state, facts, call, trace, *, waits):
-    return real(state, facts, call, trace if trace.refusal else trace._replace(passed=1), waits=waits)
+def the_checklist_of_an_allowed_call_stops_short(real, *arguments, **options):
+    *earlier, last = real(*arguments, **options)
+    return [*earlier, replace(last, passed=None) if last.passed else last]
 
 
 # Results
