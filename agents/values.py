@@ -126,7 +126,7 @@ def nests_deeper(value: Any, most: int) -> bool:
     """Whether JSON data has more than `most` levels of lists and objects."""
     level = [value]
     for _ in range(most + 1):
-        level = [item for item in level if isinstance(item, (dict, list))]
+        level = [item for item in level if isinstance(item, (dict, list, tuple))]
         if not level:
             return False
         level = [item for part in level for item in (part.values() if isinstance(part, dict) else part)]

@@ -2,13 +2,11 @@
 
 import json
 import re
-import time
 from collections.abc import Mapping
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from counterfoil.agents.messages import ModelError, Usage
+from counterfoil.agents.retry_after import retry_after
 
 MAX_QUOTE = 500
 
@@ -106,7 +104,7 @@ def from_answer(
         hint = " Use OpenAIResponsesModel for this model." if "v1/responses" in said else ""
         return BadRequest(f"{model} answered {status}: {said}{hint}")
 
-    wait = _retry_after(headers, details)
+    wait = _longest_wait(headers, details)
     is_throttle = wait is not None or (_DASHSCOPE.search(f"{host} {said}") and "free" not in said.lower())
     if headers.get("x-should-retry") == "false" or (_SPENT_QUOTA.search(codes) and not is_throttle):
         retryable = False
@@ -133,19 +131,12 @@ def _details(body: object) -> dict[str, Any]:
     return body if isinstance(body, dict) else {"message": body}
 
 
-def _retry_after(headers: Mapping[str, str], details: dict[str, Any]) -> float | None:
+def _longest_wait(headers: Mapping[str, str], details: dict[str, Any]) -> float | None:
     """The longest wait that was asked for. A gateway passes Gemini's on as JSON inside a string."""
     waits = [float(seconds) for seconds in _RETRY_DELAY.findall(json.dumps(details, default=str))]
-    if (asked := _wait_in_headers(headers)) is not None:
-        waits.append(max(0.0, asked))
+    try:
+        waits.append(max(0.0, float(headers["retry-after-ms"]) / 1000))
+    except (KeyError, ValueError):
+        if (seconds := retry_after(headers)) is not None:
+            waits.append(seconds)
     return max(waits, default=None)
-
-
-def _wait_in_headers(headers: Mapping[str, str]) -> float | None:
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after-ms"]) / 1000
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after"])
-    with suppress(KeyError, ValueError, OverflowError):
-        return parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
-    return None

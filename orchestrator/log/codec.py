@@ -53,16 +53,6 @@ def _clean(value: Any, redact: Callable[[str], str]) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def nests_deeper(value: Any, most: int) -> bool:
-    level = [value]
-    for _ in range(most + 1):
-        level = [item for item in level if isinstance(item, dict | list | tuple)]
-        if not level:
-            return False
-        level = [item for part in level for item in (part.values() if isinstance(part, dict) else part)]
-    return True
-
-
 @cache
 def _opening(kind: type[Event]) -> bytes:
     return f'{{"type":"{kind.type}","v":{kind.version}'.encode()

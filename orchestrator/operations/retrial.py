@@ -253,13 +253,13 @@ class Retrial:
 
     def _coerce(self, call: CallState) -> str | None:
         """Give the call the arguments that it would be checked on, or else say why it has none."""
-        code = self._changes.code
+        code, max_nesting = self._changes.code, self.walk.facts.catalogue.limits.max_nesting
         try:
-            sent = parse(call.raw, self.walk.facts.catalogue.limits.max_nesting)
+            sent = parse(call.raw, max_nesting)
             if call.tool == DELEGATE:
                 call.arguments = freeze_delegation(sent)
             else:
-                call.arguments = code.toolkit.tools[call.tool].freeze(sent) if code else sent
+                call.arguments = code.toolkit.tools[call.tool].freeze(sent, max_nesting) if code else sent
         except Exception as error:  # a tool's own validator may raise anything, and the call is then denied
             call.arguments = None
             return str(error.message) if isinstance(error, ToolError) else repr(error)

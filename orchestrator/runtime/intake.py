@@ -10,11 +10,12 @@ from weakref import WeakValueDictionary
 
 from counterfoil import store as db
 from counterfoil.agents.context import CURRENT
+from counterfoil.agents.values import nests_deeper
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.rules import TODAY
 from counterfoil.orchestrator.errors import BadRequest, Conflict, CounterfoilError, Forbidden, NotFound
-from counterfoil.orchestrator.log.codec import nests_deeper, storable
+from counterfoil.orchestrator.log.codec import storable
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.runtime import asking

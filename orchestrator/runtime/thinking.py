@@ -15,6 +15,7 @@ from counterfoil.agents.messages import (
     ToolDefinition,
 )
 from counterfoil.agents.metering import Meter, current_meter
+from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.requests import definitions, model_request
 from counterfoil.orchestrator.core.state import AgentState, State
@@ -49,7 +50,7 @@ class Thinking:
         try:
             async with asyncio.timeout(limits.model_seconds) as deadline:
                 reply = await _metered(self._toolkit.model(agent.name), request, emit, meter)
-            return storable(self._replied(agent, reply), self._redact)
+            return await self._replied(agent, reply)
         except ModelError as error:
             if not error.retryable:  # such as a missing key: `run` raises nothing, and its output is None
                 cause = self._redact(str(error))
@@ -84,16 +85,19 @@ class Thinking:
             )
         return known[1]
 
-    def _replied(self, agent: AgentState, reply: ModelReply) -> ev.ModelReplied:
-        declared = self._toolkit.agents[agent.name]
+    async def _replied(self, agent: AgentState, reply: ModelReply) -> ev.ModelReplied:
+        declared, grant = self._toolkit.agents[agent.name], agent.grant.id
         if declared.output is None or reply.calls or reply.stop != "done":
-            return ev.ModelReplied(grant=agent.grant.id, reply=reply)
-        try:
-            return ev.ModelReplied(
-                grant=agent.grant.id, reply=reply, output=declared.parse_output(reply.text)
-            )
-        except ValueError as error:
-            return ev.ModelReplied(grant=agent.grant.id, reply=reply, problem=str(error))
+            return storable(ev.ModelReplied(grant=grant, reply=reply), self._redact)
+
+        def with_typed_answer() -> ev.ModelReplied:
+            try:
+                replied = ev.ModelReplied(grant=grant, reply=reply, output=declared.parse_output(reply.text))
+            except ValueError as error:
+                replied = ev.ModelReplied(grant=grant, reply=reply, problem=str(error))
+            return storable(replied, self._redact)
+
+        return await in_thread_if_large(len(reply.text), with_typed_answer)
 
 
 async def _metered(model: Model, request: ModelRequest, emit: Emit | None, meter: Meter) -> ModelReply:

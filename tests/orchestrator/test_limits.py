@@ -1,8 +1,12 @@
 """Input past a limit is refused with the limit's name; odd input below it is kept."""
 
 import asyncio
+import json
+import threading
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator, BaseModel
 
 from counterfoil.agents import Related, ToolCall, call, delegate, tool
 from counterfoil.orchestrator import BadRequest, CounterfoilError, Limits, NotFound, Orchestrator
@@ -145,3 +149,29 @@ async def test_parallel_results_that_together_pass_the_size_of_a_commit_are_all_
         run = await app.run("hello")
     assert [len(made.result) for made in run.calls] == [999_000] * 25
     assert max(sizes) < 18_000_000
+
+
+async def test_what_if_counts_the_nesting_of_a_list_sent_as_text_as_the_run_did(serve):
+    clerk = scripted("clerk", [call(repeat, extra="[[[[1]]]]"), "done"], tools=[repeat])
+    async with serve(clerk, limits=Limits(max_nesting=3)) as app:
+        run = await app.run("hello")
+        assert "at most 3 deep" in results(clerk)[0]["message"]
+        assert (await app.what_if(run.id)).flips == []
+
+
+async def test_tuples_count_towards_the_nesting_of_a_context(serve):
+    async with serve(scripted("clerk", ["done"]), limits=Limits(max_nesting=2)) as app:
+        with pytest.raises(BadRequest, match="max_nesting"):
+            await app.run("hello", context=(((1,),),))
+
+
+async def test_a_large_typed_answer_is_read_off_the_event_loop(serve):
+    threads = []
+    Text = Annotated[str, AfterValidator(lambda text: threads.append(threading.current_thread()) or text)]
+
+    class Answer(BaseModel):
+        text: Text
+
+    async with serve(scripted("clerk", [json.dumps({"text": "x" * 20_000})], output=Answer)) as app:
+        assert len((await app.run("hello")).output.text) == 20_000
+    assert threads and threading.current_thread() not in threads
