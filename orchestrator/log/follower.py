@@ -29,11 +29,14 @@ class Follower:
         self._trusted = False
         self._seen = db.EMPTY  # the newest head that was read; it outlasts the graph
         self._used_at = 0.0
+        self._tasks: set[asyncio.Task[None]] = set()
         self.lock = anyio.Lock(fast_acquire=True)
         """Held while the graph is moved on."""
         self.snapshot: SnapshotTaken | None = None
         """The last that is known to be stored."""
         self.snapshot_is_faulty = False
+        self.newly_opened = False
+        """Until its owner has seen whether a snapshot is due."""
 
     @property
     def folded(self) -> Folded:
@@ -56,8 +59,20 @@ class Follower:
         """Catch up with every write that has returned, in any process."""
         known = self._seen
         if not self.is_open(trusted=trusted) or await self._streams.store.head(self.stream) != known:
-            async with self.lock:
-                await self.catch_up(trusted=trusted)
+            # It outlives a caller that gives up, or callers with a timeout could never open a large graph.
+            task = asyncio.create_task(self._lock_and_catch_up(trusted))
+            self._tasks.add(task)
+            task.add_done_callback(self._forget)
+            await asyncio.shield(task)
+
+    async def _lock_and_catch_up(self, trusted: bool) -> None:
+        async with self.lock:
+            await self.catch_up(trusted=trusted)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # if its caller has gone, the next one will meet the same error
 
     async def catch_up(self, *, trusted: bool) -> None:
         """Under the lock."""
@@ -82,6 +97,7 @@ class Follower:
         """Under the lock."""
         self._used_at = asyncio.get_running_loop().time()
         if self._folded is None:
+            self.newly_opened = True
             self._leave_when_idle()
         self._folded, self._seen = folded, folded.head
 

@@ -52,8 +52,7 @@ class Tenant:
 
         `after` is `looks` as it stood at the moment that matters. A look that began later serves as well.
         """
-        was_open = self.graph.is_open(trusted=True)
-        if was_open and after is not None and after < self._finished_look:
+        if after is not None and after < self._finished_look and self.graph.is_open(trusted=True):
             return self.graph.revision
         self.looks += 1
         look = self.looks
@@ -61,7 +60,7 @@ class Tenant:
         if trusted:
             self._finished_look = max(self._finished_look, look)
             # A faulty snapshot is left until the next write, so that `verify` can still report it.
-            if not was_open and not self.graph.snapshot_is_faulty:
+            if self.graph.newly_opened and not self.graph.snapshot_is_faulty:
                 await self._save_snapshot_if_due()
         return self.graph.revision
 
@@ -135,6 +134,7 @@ class Tenant:
 
     async def _save_snapshot_if_due(self) -> None:
         newest = self.graph
+        newest.newly_opened = False
         folded, last, faulty = newest.folded, newest.snapshot, newest.snapshot_is_faulty
         if self._streams.store.read_only or not (faulty or snapshots.is_due(last, folded)):
             return

@@ -7,7 +7,7 @@ import time
 import tracemalloc
 import zlib
 from base64 import b64decode, b64encode
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
@@ -131,6 +131,19 @@ async def test_a_log_without_snapshots_gets_one_when_a_tenant_is_first_opened(la
         assert await app.relations.check("user:ann", "viewer", "order:7")
         assert await app.verify()
     assert (await large.events(SNAPSHOT))[0]["revision"] == 3
+
+
+async def test_callers_that_keep_giving_up_still_get_a_tenant_opened(database):
+    async with database.app() as app:
+        await app.relations.write(orders(10_000))
+    await database.delete(SNAPSHOT)
+    async with database.app() as app:
+        for _ in range(300):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.03):  # far less than opening takes
+                    assert await app.relations.check(*orders(1)[0])
+                    return
+    pytest.fail("each try began again from nothing")
 
 
 async def test_a_snapshot_holds_only_the_live_tuples(large):
