@@ -156,13 +156,13 @@ class Graph(Planner):
         """Up to `limit` tuples and loans within `radius` edges of a subject or object."""
         return self.at(revision).neighbourhood(name, radius=radius, limit=limit)
 
-    def may_have_held(self, subject: str, relation: str, object: str) -> bool:
+    def _may_have_held(self, subject: str, relation: str, object: str) -> bool:
         return self._history.ever_held(subject, relation, object)
 
-    def ever_lent(self, lender: str, borrower: str, relation: str, object: str) -> bool:
+    def _ever_lent(self, lender: str, borrower: str, relation: str, object: str) -> bool:
         return self._history.loans.has_edge((lender, relation, object), (borrower, relation, object))
 
-    def loans_around(self, loan: Loan) -> list[Loan]:
+    def _loans_around(self, loan: Loan) -> list[Loan]:
         return self._history.loans_around(loan, self.revision)
 
     def apply(self, change: Change) -> int:

@@ -126,13 +126,13 @@ class PackedGraph(Planner):
         note = self.note("time", revision)
         return datetime.fromisoformat(note) if note else _BEGINNING
 
-    def may_have_held(self, subject: str, relation: str, object: str) -> bool:
+    def _may_have_held(self, subject: str, relation: str, object: str) -> bool:
         return self.as_of(self.revision).get(_form(kind_of(subject), relation, object)) is not None
 
-    def ever_lent(self, lender: str, borrower: str, relation: str, object: str) -> bool:
+    def _ever_lent(self, lender: str, borrower: str, relation: str, object: str) -> bool:
         return self.as_of(self.revision).get(f"l {object} {relation} {borrower} {lender}") is not None
 
-    def loans_around(self, loan: Loan) -> list[Loan]:
+    def _loans_around(self, loan: Loan) -> list[Loan]:
         return _standing_loans(self.as_of(self.revision), f"l {loan.object} {loan.relation} ")
 
 

@@ -23,15 +23,15 @@ class Planner(ABC):
         """The graph at a revision, by default the newest."""
 
     @abstractmethod
-    def may_have_held(self, subject: str, relation: str, object: str) -> bool:
+    def _may_have_held(self, subject: str, relation: str, object: str) -> bool:
         """False only if this tuple was never written."""
 
     @abstractmethod
-    def ever_lent(self, lender: str, borrower: str, relation: str, object: str) -> bool:
+    def _ever_lent(self, lender: str, borrower: str, relation: str, object: str) -> bool:
         """Whether this loan was ever made, withdrawn or not."""
 
     @abstractmethod
-    def loans_around(self, loan: Loan) -> Iterable[Loan]:
+    def _loans_around(self, loan: Loan) -> Iterable[Loan]:
         """Standing loans of its relation and object: at least all that a chain connects to this one."""
 
     def plan(
@@ -83,7 +83,7 @@ class Planner(ABC):
         try:
             subject, name, object = triple = split(item)[0]
             # A misspelt delete that passed in silence would leave the access in place.
-            if not self.may_have_held(*triple):
+            if not self._may_have_held(*triple):
                 relation = model.relation_on(object, name)
                 if kind_of(subject) not in relation.assignable:
                     raise InvalidTuple(f"no such tuple can exist: {name} is defined as `{relation.rule}`")
@@ -140,11 +140,11 @@ class Planner(ABC):
         _require_individuals(lender, borrower)
         at = _utc(now)
         split((borrower, relation, object))
-        if not self.ever_lent(lender, borrower, relation, object):
+        if not self._ever_lent(lender, borrower, relation, object):
             raise InvalidRequest(f"{lender} has never lent {relation} on {object} to {borrower}")
         ended = [loan for loan in self.at().reader.loans(borrower, relation, object) if loan.lender == lender]
         if ended:
-            ended += cascade(self.loans_around(ended[0]), ended[0], at)
+            ended += cascade(self._loans_around(ended[0]), ended[0], at)
         return Change(at=at, withdraw=tuple((loan.lender, loan.borrower, relation, object) for loan in ended))
 
 
