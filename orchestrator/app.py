@@ -233,7 +233,7 @@ class Orchestrator:
         """Carry on every run that can move and has no live driver."""
         outside_tools("resume a run")
         self._require_agents("resume a run")
-        return [self._describe(journal) for journal in await recovery.recover(self._owner)]
+        return await recovery.recover(self._owner, self._describe)
 
     async def approvals(
         self, *, by: Principal, after: str | None = None, limit: int | None = None

@@ -27,6 +27,8 @@ class Limits(Frozen):
     """Tries at one model reply."""
     max_corrections: int = Field(2, ge=0)
     """Times that a badly typed answer goes back to the model."""
+    max_runs: PositiveInt = 500
+    """Runs that one orchestrator drives at once. One tenant gets nine tenths of them at most."""
     max_threads: PositiveInt = 40
     """Synchronous tools running at once in one orchestrator, not counting those that were given up on."""
     max_abandoned_threads: PositiveInt = 120

@@ -35,6 +35,10 @@ MAX_SEARCH_LABELS = 32
 NAMES_PER_PAGE = 500
 
 _NAMES = "SELECT id, name, state FROM counterfoil_streams {} ORDER BY id DESC LIMIT {}"
+_IN_STATE = (
+    "SELECT id, name, seq FROM counterfoil_streams WHERE state = ? {} ORDER BY created_at, id LIMIT {}"
+)
+_AFTER = "AND (created_at, id) > (SELECT created_at, id FROM counterfoil_streams WHERE id = {:d})"
 _INDEX = """
 WITH s AS (SELECT id, kind, created_at FROM counterfoil_streams WHERE name = ?)
 SELECT 'stream', 0, NULL, created_at, kind FROM s
@@ -275,6 +279,18 @@ class Store:
         while rows:
             yield {str(name): state for _, name, state in rows}
             rows = await self._fetch(_NAMES.format("WHERE id < ?", NAMES_PER_PAGE), rows[-1][0])
+
+    async def in_state(self, prefix: str, state: str) -> AsyncIterator[dict[str, int]]:
+        """Pages of the name and length of the streams in a state, oldest first.
+
+        Unlike `streams`, it does not load SQLAlchemy, which would stall a process that never searches.
+        """
+        rows = await self._fetch(_IN_STATE.format("", NAMES_PER_PAGE), state) if storable(state) else ()
+        while rows:
+            yield {name: seq for _, name, seq in rows if name.startswith(prefix)}
+            if len(rows) < NAMES_PER_PAGE:
+                return
+            rows = await self._fetch(_IN_STATE.format(_AFTER.format(rows[-1][0]), NAMES_PER_PAGE), state)
 
     async def index(self, stream: str) -> Index:
         """What is indexed for a stream, to compare with what should be."""

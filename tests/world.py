@@ -97,6 +97,13 @@ def of_type(run, type):
     return [event for event in run.events if event.type == type]
 
 
+async def reaches(app, run_id, status):
+    """Unlike `wait`, this only reads, and so sets nothing going."""
+    while (run := await app.get(run_id)).status != status:
+        await anyio.sleep(0.02)
+    return run
+
+
 class Clock:
     def __init__(self):
         self.now = datetime(2030, 1, 1, tzinfo=UTC)

@@ -41,7 +41,7 @@ def application(
     given = Store(place.db or setup.store)
     location = DEFAULT_DB if given.location == ":memory:" and not place.db else given
     store = Store(location, read_only=not write, create=create)
-    replace_setup(app, replace(setup, store=store, keys=place.keys or setup.keys))
+    replace_setup(app, replace(setup, store=store, keys=place.keys or setup.keys, one_shot=True))
     return app
 
 

@@ -8,14 +8,11 @@ from typing import Any, Generic, TypeVar
 from counterfoil import store as db
 from counterfoil.orchestrator.errors import Conflict
 from counterfoil.orchestrator.log.journal import Journal
-from counterfoil.orchestrator.runtime.driver import Stop
-from counterfoil.orchestrator.runtime.services import Services, WriteAccess
+from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.orchestrator.runtime.sessions import Sessions
 from counterfoil.orchestrator.runtime.telemetry import fresh_context
 from counterfoil.orchestrator.runtime.updates import Listener
 
-POLL_SECONDS = 0.1
-"""How often to look for what other processes have appended. No guarantee depends on it."""
 T = TypeVar("T")
 D = TypeVar("D")
 """A dispatcher's own handle on a run that it has set going."""
@@ -26,8 +23,9 @@ class Dispatcher(ABC, Generic[D]):
 
     def __init__(self, services: Services) -> None:
         self.services, self.log = services, services.log
+        self.closing = False
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._closing: Stop | None = None
+        self._watches: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Work that outlives its caller, and sees none of the caller's context variables."""
@@ -36,13 +34,31 @@ class Dispatcher(ABC, Generic[D]):
         task.add_done_callback(self._forget)
         return task
 
+    def spawn_watch(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Like `spawn`, for work that may never end by itself. Closing cancels it."""
+        task = self.spawn(work)
+        self._watches.add(task)
+        if self.closing:
+            task.cancel()
+        return task
+
     def _forget(self, task: "asyncio.Task[Any]") -> None:
         self._tasks.discard(task)
+        self._watches.discard(task)
         if not task.cancelled():
             task.exception()  # whoever still waits is given it; a driver has logged its own
 
-    def _require_open(self) -> None:
-        if self._closing:
+    async def wait_for_change(self, stream: str, known: db.Head, *others: "asyncio.Future[Any]") -> bool:
+        """Until a stream changes, one of `others` is done, or this closes. Gives whether it changed."""
+        change = self.spawn_watch(self.log.store.wait_for_change(stream, known))
+        try:
+            await asyncio.wait([change, *others], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            change.cancel()
+        return change.done() and not change.cancelled() and change.result() != known
+
+    def require_open(self) -> None:
+        if self.closing:
             raise Conflict("This orchestrator is closing. Another can resume the run, or wait for it.")
 
     def require_agent(self, journal: Journal) -> None:
@@ -50,20 +66,16 @@ class Dispatcher(ABC, Generic[D]):
         if request.agent not in self.services.catalogue.agents:
             raise Conflict(f"Run {request.run} is of agent {request.agent!r}, which this application lacks.")
 
-    async def close(self, how: Stop = "pause") -> None:
-        self._closing = how
+    async def close(self) -> None:
+        self.closing = True
+        for watch in self._watches:
+            watch.cancel()
         while self._tasks:
             await asyncio.wait(self._tasks)
 
     @abstractmethod
-    async def claim(self, run_id: str) -> db.Lock | None:
-        """Called before a new run is recorded. The lock is for `start`."""
-
-    @abstractmethod
-    async def start(
-        self, access: WriteAccess, journal: Journal, lock: db.Lock | None, listener: Listener | None
-    ) -> D | None:
-        """Set going a run that has just been recorded. With a handle, the lock is no longer the caller's."""
+    async def start(self, journal: Journal, listener: Listener | None) -> D | None:
+        """Set going a run that has just been recorded."""
 
     @abstractmethod
     async def take(self, journal: Journal) -> D | None:
@@ -84,6 +96,10 @@ class Dispatcher(ABC, Generic[D]):
         When the last `caller` goes away, the run is abandoned. Without `follow`, a run whose driver is
         none of this dispatcher's is returned as it stands.
         """
+
+    async def recover(self, run_id: str, drive: D) -> Journal | None:
+        """Settle a run that `take` has set going. None if another process came to drive it first."""
+        return await self.settle(run_id, drive=drive, caller=False)
 
     @abstractmethod
     def abandon(self, drive: D) -> None:

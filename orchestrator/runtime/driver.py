@@ -71,6 +71,10 @@ class Driver:
                 if self._spans:
                     self._spans.close()
 
+    async def save_results(self) -> None:
+        """After `run` has raised a `StoreError`: try again to record what its tools returned."""
+        await self._leave(ev.CallReturned)
+
     def _receive(self, outcome: ev.Input | Exception, job: Job | None) -> None:
         if isinstance(outcome, Exception):
             self._failure = outcome

@@ -49,8 +49,8 @@ def outside_tools(action: str) -> None:
 
 
 class Intake(Generic[D]):
-    def __init__(self, owner: Dispatcher[D], entry: str) -> None:
-        self._owner, self._services, self._entry = owner, owner.services, entry
+    def __init__(self, dispatcher: Dispatcher[D], entry: str) -> None:
+        self._dispatcher, self._services, self._entry = dispatcher, dispatcher.services, entry
         self._advice = Advice(self._services.catalogue)
         self._session_locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
@@ -71,7 +71,7 @@ class Intake(Generic[D]):
     ) -> tuple[str, D | None]:
         request = await self._completed(request)
         # Once the append has begun it may land, so it runs to its end even if the caller leaves.
-        task = self._owner.spawn(self._record(request, listener, chosen_id=chosen_id))
+        task = self._dispatcher.spawn(self._record(request, listener, chosen_id=chosen_id))
         try:
             return request.run, await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -80,7 +80,7 @@ class Intake(Generic[D]):
 
     def _abandon(self, task: "asyncio.Task[D | None]") -> None:
         if not task.cancelled() and not task.exception() and (drive := task.result()):
-            self._owner.abandon(drive)
+            self._dispatcher.abandon(drive)
 
     def _checked(self, asked: RunRequest) -> ev.RunRequested:
         catalogue, limits = self._services.catalogue, self._services.catalogue.limits
@@ -163,34 +163,28 @@ class Intake(Generic[D]):
     async def _record(
         self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool
     ) -> D | None:
-        log, access = self._services.log, await self._services.write_access()
-        lock = await self._owner.claim(request.run)  # first, so that nobody takes the run for an orphan
-        try:
-            while not (chosen_id and await self._is_known(request)):
-                after, joins = None, []
-                if request.session is not None:
-                    after, join = await self._owner.sessions.place(request)
-                    joins = [join]
-                journal = Journal(log, request.model_copy(update={"after": after, "at": log.now()}))
-                journal.begin(await journal.tenant.refresh())
-                if request.user and not request.trial:
-                    self._advice.consider(request.user, journal.tenant.graph.at())
-                try:
-                    await journal.commit(*(() if journal.state.ending else joins))
-                except db.Conflict:
-                    chosen_id = True
-                    continue
-                if ending := journal.state.ending:
-                    if spans := spans_for(self._services, journal):
-                        spans.close()
-                    raise Forbidden(ending.message)
-                if drive := await self._owner.start(access, journal, lock, listener):
-                    lock = None
-                return drive
-            return None
-        finally:
-            if lock:
-                await lock.release()
+        log = self._services.log
+        self._dispatcher.require_open()
+        while not (chosen_id and await self._is_known(request)):
+            after, joins = None, []
+            if request.session is not None:
+                after, join = await self._dispatcher.sessions.place(request)
+                joins = [join]
+            journal = Journal(log, request.model_copy(update={"after": after, "at": log.now()}))
+            journal.begin(await journal.tenant.refresh())
+            if request.user and not request.trial:
+                self._advice.consider(request.user, journal.tenant.graph.at())
+            try:
+                await journal.commit(*(() if journal.state.ending else joins))
+            except db.Conflict:
+                chosen_id = True
+                continue
+            if ending := journal.state.ending:
+                if spans := spans_for(self._services, journal):
+                    spans.close()
+                raise Forbidden(ending.message)
+            return await self._dispatcher.start(journal, listener)
+        return None
 
     async def _is_known(self, request: ev.RunRequested) -> bool:
         if await self._services.log.store.head(RUNS + request.run) == db.EMPTY:

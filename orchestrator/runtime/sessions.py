@@ -48,9 +48,9 @@ class Sessions:
             # A queued run finds out for itself, and then so do those behind it.
             run_id = state.request.after if state.ending and not state.start else None
 
-    async def open(self, state: State, fence: ev.Fence, catalogue: str) -> Opening:
-        """Wait for a run's turn, and make the input that sets it going."""
-        if not state.start and (blocker := await self._clear(state.request.after)):
+    async def open(self, state: State, fence: ev.Fence, catalogue: str, blocker: str | None) -> Opening:
+        """The input that sets a run going, once `wait_for_turn` has given `blocker`."""
+        if blocker and not state.start:
             return Opening(ev.SessionBlocked(by=blocker))
         history = await self.histories.through(state.request.after)
         if state.start:
@@ -58,9 +58,16 @@ class Sessions:
         started = ev.RunStarted(fence=fence, catalogue=catalogue, history=history.digest, turn=history.turn)
         return Opening(started, history.messages)
 
-    async def _clear(self, run_id: str | None) -> str | None:
-        """See the runs ahead to their ends, carrying on any whose driver died. Gives one that waits."""
-        while run_id and not self.histories.knows(run_id):
+    def must_look_ahead(self, run_id: str | None) -> bool:
+        """False if there is no run ahead, or it is known to have ended."""
+        return run_id is not None and not self.histories.knows(run_id)
+
+    async def wait_for_turn(self, run_id: str | None) -> str | None:
+        """See a run and those ahead of it to their ends, carrying on any whose driver died.
+
+        Gives one that waits for an approval, which blocks the session.
+        """
+        while run_id and self.must_look_ahead(run_id):
             state = (await self._settle(run_id)).state
             if state.status == "waiting":
                 return run_id

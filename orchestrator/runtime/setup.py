@@ -16,8 +16,9 @@ from counterfoil.orchestrator.log.log import Clock, Log
 from counterfoil.orchestrator.quota import Quota
 from counterfoil.orchestrator.runtime.bounds import check_quotas, warn_of_loose_bounds
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
+from counterfoil.orchestrator.runtime.embedded import Embedded
+from counterfoil.orchestrator.runtime.expiries import Expiries
 from counterfoil.orchestrator.runtime.host import Deps, Host, PermissionSource, check_host
-from counterfoil.orchestrator.runtime.ownership import Owner
 from counterfoil.orchestrator.runtime.relations import Tenants, check_requirements
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.orchestrator.runtime.temporal.settings import Temporal
@@ -45,6 +46,8 @@ class Setup:
     temporal: str | Temporal | None = None
     tracer_provider: Any
     quotas: Sequence[Quota] = ()
+    one_shot: bool = False
+    """It is opened for one command, and must drive no run that the command doesn't name."""
 
     async def code(self, stack: AsyncExitStack) -> tuple[Toolkit, Catalogue, ModelSource | None]:
         """Check every declaration. This touches neither the store nor a model."""
@@ -78,8 +81,13 @@ class Setup:
 
     async def dispatcher(self, stack: AsyncExitStack) -> Dispatcher[Any]:
         services = await self.services(stack)
-        if self.temporal is None or services.log.store.read_only:  # a reader starts no run
-            return Owner(services)
+        if services.log.store.read_only:
+            return Embedded(services)  # a reader starts no run
+        if self.temporal is None:
+            embedded = Embedded(services)
+            if self.agents and not self.one_shot:
+                embedded.spawn_watch(Expiries(embedded).forever())
+            return embedded
         settings = self.temporal if isinstance(self.temporal, Temporal) else Temporal(self.temporal)
         try:
             from counterfoil.orchestrator.runtime.temporal.fleet import Fleet

@@ -39,12 +39,12 @@ class Stream:
 
 @asynccontextmanager
 async def stream(
-    owner: Dispatcher[D], intake: Intake[D], asked: RunRequest, finish: Callable[[Journal], Run]
+    dispatcher: Dispatcher[D], intake: Intake[D], asked: RunRequest, finish: Callable[[Journal], Run]
 ) -> AsyncIterator[Stream]:
     updates: asyncio.Queue[Update | None] = asyncio.Queue()
     listener = updates.put_nowait
     run_id, drive = await intake.admit(asked, listener)
-    settled = owner.spawn(owner.settle(run_id, listener, drive=drive))
+    settled = dispatcher.spawn(dispatcher.settle(run_id, listener, drive=drive))
     settled.add_done_callback(lambda _: updates.put_nowait(None))
 
     async def result() -> Run:
@@ -53,13 +53,13 @@ async def stream(
     async def leave() -> None:
         try:
             journal = await commands.cancel(
-                owner.log,
+                dispatcher.log,
                 run_id,
                 None,
                 "Its stream was closed.",
                 only_if=lambda state: state.status != "waiting",
             )
-            await owner.notify(journal)
+            await dispatcher.notify(journal)
             await asyncio.wait([settled])
         finally:
             settled.cancel()
@@ -69,4 +69,4 @@ async def stream(
     finally:
         if not settled.done():
             with anyio.CancelScope(shield=True):
-                await asyncio.shield(owner.spawn(leave()))
+                await asyncio.shield(dispatcher.spawn(leave()))

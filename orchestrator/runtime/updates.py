@@ -60,6 +60,13 @@ class Publisher:
             listener(update)
 
 
+def tell_of_events(listener: Listener, journal: Journal, *, after: int) -> None:
+    """For those that another process has appended."""
+    for event in journal.events[after:]:
+        for update in updates(event, journal.state):
+            listener(update)
+
+
 def updates(event: ev.Event, state: State, *, streamed: bool = False) -> Iterator[Update]:
     """`streamed` says that a reply's text has already gone out in pieces."""
     if isinstance(event, ev.ModelReplied | ev.ModelPostponed):

@@ -14,6 +14,7 @@ from typer.main import get_command
 from counterfoil.orchestrator import cli
 from counterfoil.store import StoreError
 from tests.crashes.payroll import ANN, PAYER, Points, application
+from tests.world import reaches
 
 COMMAND = get_command(cli.app)
 logging.getLogger("counterfoil").addHandler(logging.NullHandler())
@@ -89,6 +90,23 @@ def outlive_a_full_disk(folder, at):
                 resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
                 return _summary(await app.resume("payroll"))
         raise AssertionError("the disk never filled")
+
+    return asyncio.run(main())
+
+
+def submit_and_outlive_a_full_disk(folder, at):
+    """Nobody resumes the run, or even waits for it."""
+
+    async def main():
+        stopped, on_error = asyncio.Event(), logging.Handler(logging.ERROR)
+        on_error.emit = lambda record: stopped.set()
+        logging.getLogger("counterfoil").addHandler(on_error)
+        async with application(_points(folder, at, "fill the disk")) as app, asyncio.timeout(20):
+            await app.relations.write([PAYER])
+            await app.submit("Pay the invoices.", user=ANN, session="payday", run_id="payroll")
+            await stopped.wait()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+            return _summary(await reaches(app, "payroll", "completed"))
 
     return asyncio.run(main())
 

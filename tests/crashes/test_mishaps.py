@@ -42,6 +42,12 @@ def test_the_same_orchestrator_resumes_once_the_disk_has_room(nursery, tmp_path)
     assert_sound(tmp_path, nursery.do(jobs.recover, tmp_path))
 
 
+def test_a_submitted_run_goes_on_by_itself_once_the_disk_has_room(nursery, tmp_path):
+    run = nursery.do(jobs.submit_and_outlive_a_full_disk, tmp_path, at=("after a write", 1))
+    assert (run["unknown"], run["paid"]) == ([], INVOICES), "the result that was in hand is kept"
+    assert_sound(tmp_path, nursery.do(jobs.recover, tmp_path))
+
+
 def test_a_locked_file_stops_the_run_before_its_next_effect(nursery, tmp_path):
     os.mkfifo(tmp_path / "latch")
     child = nursery.start(jobs.run, tmp_path, at=("in a model call", 1), then="hold", timeout=0.2)

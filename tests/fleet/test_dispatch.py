@@ -15,19 +15,9 @@ from counterfoil.orchestrator.log.records import session_stream
 from counterfoil.store import Store, StoreError
 from tests.fleet.servers import until, working
 from tests.orchestrator.test_sessions import echo
-from tests.world import ANN, APPROVE, BOSS, Latch, of_type, reasons, scripted
+from tests.world import ANN, APPROVE, BOSS, Latch, of_type, reaches, reasons, scripted
 
 pytestmark = pytest.mark.anyio
-
-
-async def reaches(app, run_id, status):
-    """Unlike `wait`, this only reads, and so wakes nothing."""
-
-    async def there():
-        run = await app.get(run_id)
-        return run.status == status and run
-
-    return await until(there)
 
 
 async def paused(app):
@@ -148,8 +138,8 @@ async def test_fences_rise_across_workflows_and_modes_whatever_temporals_clock_s
         await step(embedded)
         owner = embedded._owner
         await embedded.approve("r", "g1-3-1", by=BOSS)
-        await owner.launch(
-            await owner.services.signing(), await Journal.load(owner.log, "r"), None, far_ahead
+        await owner.drivers.start(
+            await owner.services.write_access(), await Journal.load(owner.log, "r"), far_ahead
         ).task
         async with working(app):
             run = await step(app)
@@ -203,7 +193,7 @@ async def test_a_driver_that_read_a_run_just_before_its_caller_left_does_not_sta
         stale = await Journal.load(owner.log, "r")
         caller.cancel()
         await until(lambda: paused(app))
-        await owner.launch(await owner.services.signing(), stale, None, (1, 1)).task
+        await owner.drivers.start(await owner.services.write_access(), stale, (1, 1)).task
         assert ((await app.get("r")).status, clerk.model.requests) == ("queued", [])
 
 

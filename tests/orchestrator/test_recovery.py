@@ -168,6 +168,40 @@ async def test_a_driver_whose_lock_was_lost_is_fenced_off(serve, db):
         assert ((await app.wait("r")).output, len(keys)) == ("done", 1)
 
 
+async def test_a_driver_that_loses_its_run_lets_a_write_finish_and_records_its_result(serve, db):
+    class Lockless(Store):
+        async def try_lock(self, name):
+            return await super().try_lock(f"{name} elsewhere")
+
+    ledger, latch, looking, lost = [], Latch(), asyncio.Event(), asyncio.Event()
+
+    @tool(public=True)
+    async def transfer() -> str:
+        ledger.append("debit")
+        await latch.hold()
+        ledger.append("credit")
+        return "moved"
+
+    @tool(public=True, read_only=True)
+    async def look() -> None:
+        if not looking.is_set():
+            looking.set()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                lost.set()  # a read is interrupted as soon as the driver knows
+
+    clerk = scripted("clerk", [[call(transfer), call(look)], "done"], tools=[transfer, look])
+    async with serve(clerk) as app, serve(clerk, store=Lockless(db)) as other:
+        await app.submit("hello", run_id="r")
+        await asyncio.gather(latch.reached.wait(), looking.wait())
+        assert len((await other.resume("r")).unknown) == 1
+        await lost.wait()
+        latch.released.set()
+        run = await app.wait("r")
+    assert (ledger, run.unknown, run.calls[0].result) == (["debit", "credit"], [], "moved")
+
+
 @pytest.mark.parametrize("landed", [False, True])
 async def test_an_append_that_fails_means_no_effect_and_a_run_that_can_be_resumed(serve, db, landed):
     class Failing(Store):

@@ -18,7 +18,7 @@ MODULES = "agents agents.mcp agents.models agents.testing credentials orchestrat
 # What one package needs of another's exported class, and constructors that only the library calls.
 INTERNAL = re.compile(
     r"""agents\.(Agent\.(instruct\b|load_output|output_schema|parse_output) | Related\.spec | Tool[.(:])
-    | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider
+    | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider | store\.Store\.in_state
     | relations\.(Graph\.(apply|at|plan) | Decision[(:])
     | orchestrator\.(Event\.compact | (Call|Divergence|Flip|Relations|Replay|Run|Stream|Update|WhatIf)[(:])
     """,

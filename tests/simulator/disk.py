@@ -186,6 +186,9 @@ class SimulatedStore(Store):
 
         return await self._ask(search)
 
+    async def in_state(self, prefix, state):
+        yield {info.name: info.head.seq for info in (await self.streams(prefix, states=[state]))[::-1]}
+
     async def try_lock(self, name):
         await self._travel()
         if name in self.disk.locks:

@@ -397,7 +397,7 @@ def history_is_cut_at_a_correction_or_a_result(real, messages, most):
 # Sessions, Ends and Allowed
 
 
-@breaks("Sessions", RUNTIME + "sessions:Sessions._clear")
+@breaks("Sessions", RUNTIME + "sessions:Sessions.wait_for_turn")
 async def a_run_does_not_wait_for_the_one_before_it(real, sessions, run_id):
     return None
 

@@ -208,6 +208,7 @@ def random_code(rng, guarded):
         "max_turns": rng.choice([3, 50, 50]),
         "max_calls_per_turn": rng.choice([3, 16, 16]),
         "max_agents": rng.choice([3, 16, 16]),
+        "max_runs": rng.choice([1, 3, 500]),
         "max_threads": rng.choice([1, 4]),
         "max_attempts": 3,
         "max_corrections": 1,

@@ -112,7 +112,7 @@ async def test_a_driver_with_a_higher_fence_resumes_a_run_that_a_lower_has_just_
         """As a fleet's worker does, with no lock."""
         owner = second._owner
         journal = await Journal.load(owner.log, "race")
-        rival.append(owner.launch(await owner.services.write_access(), journal, None, (1, 2)).task)
+        rival.append(owner.drivers.start(await owner.services.write_access(), journal, (1, 2)).task)
         await asyncio.sleep(0.5)
 
     async with (

@@ -49,6 +49,18 @@ def some(rng, *groups):
     return [rng.choice(sorted(set(group))) for group in groups if rng.random() < 0.5]
 
 
+@shared
+async def test_the_streams_in_a_state_are_paged_oldest_first(store, monkeypatch):
+    monkeypatch.setattr("counterfoil.store.store.NAMES_PER_PAGE", 7)
+    written = await fill(store, random.Random(1))
+    listed = [item async for page in store.in_state("run/", "waiting") for item in page.items()]
+    assert listed == [
+        (first.stream, 3)
+        for first, second in sorted(written, key=lambda appends: appends[0].at)
+        if first.stream.startswith("run/") and second.state == "waiting"
+    ]
+
+
 @pytest.fixture
 def small_windows(monkeypatch):
     monkeypatch.setattr(search, "FIRST_WINDOW", 16)

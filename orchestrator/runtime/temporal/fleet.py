@@ -1,7 +1,6 @@
 """The dispatcher of an orchestrator whose runs are driven by workers. It follows them in the log."""
 
 import asyncio
-import time
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
@@ -10,21 +9,20 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from counterfoil import store as db
 from counterfoil.agents import DefinitionError
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import State
-from counterfoil.orchestrator.errors import CounterfoilError
+from counterfoil.orchestrator.errors import Conflict, CounterfoilError
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS, session_stream
 from counterfoil.orchestrator.runtime import commands
-from counterfoil.orchestrator.runtime.dispatch import POLL_SECONDS, Dispatcher
+from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.host import logger
-from counterfoil.orchestrator.runtime.services import Services, WriteAccess
+from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.orchestrator.runtime.sessions import Sessions
 from counterfoil.orchestrator.runtime.temporal.settings import Temporal
 from counterfoil.orchestrator.runtime.temporal.workflows import Line, Session
-from counterfoil.orchestrator.runtime.updates import Listener, updates
+from counterfoil.orchestrator.runtime.updates import Listener, tell_of_events
 
 RPC_TIMEOUT = timedelta(seconds=5)
 
@@ -39,7 +37,7 @@ class Callers:
 class Fleet(Dispatcher[Journal]):
     def __init__(self, services: Services, settings: Temporal, client: Client) -> None:
         super().__init__(services)
-        self.sessions = Sessions(self.log, self.settle)
+        self.sessions = Sessions(self.log, self._as_it_stands)
         self.client, self.settings = client, settings
         self.task_queue = settings.task_queue or f"counterfoil-{self.log.store.id}"
         self.takeover = timedelta(seconds=settings.takeover_seconds)
@@ -85,12 +83,17 @@ class Fleet(Dispatcher[Journal]):
             return False
         return True
 
-    async def claim(self, run_id: str) -> None:
-        self._require_open()
+    async def _as_it_stands(self, run_id: str) -> Journal:
+        """Where an embedded driver would carry on the run ahead of it, a worker waits for Temporal to."""
+        journal = await Journal.load(self.log, run_id)
+        if self.wants_driver(journal.state):
+            raise Conflict(f"Run {run_id} is ahead in the session, and can move again.")
+        return journal
 
-    async def start(
-        self, access: WriteAccess, journal: Journal, lock: db.Lock | None, listener: Listener | None
-    ) -> Journal:
+    def wants_driver(self, state: State) -> bool:
+        return state.can_move(self.log.now()) and not state.abandoned
+
+    async def start(self, journal: Journal, listener: Listener | None) -> Journal:
         await self.wake(journal.state)
         return journal
 
@@ -102,7 +105,7 @@ class Fleet(Dispatcher[Journal]):
         async def wanted_again(state: State) -> ev.Input | None:
             return ev.RunPaused() if state.abandoned and state.status == "queued" else None
 
-        self._require_open()
+        self.require_open()
         self.require_agent(journal)
         await commands.append(journal, wanted_again)
         await self.wake(journal.state)  # even a running one: its driver may have been embedded, and died
@@ -136,26 +139,18 @@ class Fleet(Dispatcher[Journal]):
     async def _follow(
         self, journal: Journal, listener: Listener | None, callers: Callers, *, woken: bool
     ) -> Journal:
-        seen = journal.head.seq
+        told_seq = journal.head.seq
         while journal.state.can_move(self.log.now()):
             if (journal.state.abandoned or not woken) and await self.take(journal):
                 callers.started = True
             woken = True
-            await self._news(journal)
+            self.require_open()
+            if await self.wait_for_change(journal.stream, journal.head):
+                await journal.catch_up()
             if listener:
-                for event in journal.events[seen:]:
-                    for update in updates(event, journal.state):
-                        listener(update)
-            seen = journal.head.seq
+                tell_of_events(listener, journal, after=told_seq)
+            told_seq = journal.head.seq
         return journal
-
-    async def _news(self, journal: Journal) -> None:
-        self._require_open()
-        # All who wait look at the same moment, and so share one query.
-        period = POLL_SECONDS / 4 + len(self._callers) / 2_000
-        await asyncio.sleep(period - time.monotonic() % period)
-        if await self.log.store.head(journal.stream) != journal.head:
-            await journal.catch_up()
 
     def abandon(self, drive: Journal) -> None:
         if drive.state.id not in self._callers:

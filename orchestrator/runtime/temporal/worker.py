@@ -17,9 +17,9 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.errors import Conflict, Gone, NotFound
 from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.runtime.drivers import Drivers
+from counterfoil.orchestrator.runtime.expiries import Expiries
 from counterfoil.orchestrator.runtime.host import logger
-from counterfoil.orchestrator.runtime.ownership import Owner
-from counterfoil.orchestrator.runtime.sessions import Sessions
 from counterfoil.orchestrator.runtime.temporal.fleet import RPC_TIMEOUT, Fleet
 from counterfoil.orchestrator.runtime.temporal.sweep import PATIENCE_SECONDS, Sweep
 from counterfoil.orchestrator.runtime.temporal.workflows import DRIVE, SWEEP, Outcome, Session, Sweeper, Turn
@@ -31,7 +31,7 @@ class Worker:
     def __init__(self, fleet: Fleet, *, max_runs: int = 200, drain_seconds: float = 25) -> None:
         self._fleet, self._log = fleet, fleet.log
         self._max_runs, self._drain_seconds = max_runs, drain_seconds
-        self._owner = Owner(fleet.services, Sessions(fleet.log, self._standing))
+        self._drivers = Drivers(fleet)
         self._sweep_queue = f"{fleet.task_queue}/sweep"  # of its own, so that it takes no run's slot
         self._beat = fleet.takeover / 5
         self._stopping = asyncio.Event()
@@ -68,14 +68,18 @@ class Worker:
     def stop(self) -> None:
         """A second call doesn't wait for running tools."""
         if self._stopping.is_set():
-            for drive in self._owner.drives.values():
-                drive.driver.stop("pause")
+            for driver, _ in self._drivers.at_work.values():
+                driver.stop("pause")
         self._stopping.set()
 
     async def _drain(self) -> None:
         deadline = asyncio.get_running_loop().call_later(self._drain_seconds, self.stop)
         try:
-            await self._owner.close("drain")
+            at_work = list(self._drivers.at_work.values())
+            for driver, _ in at_work:
+                driver.stop("drain")
+            if at_work:
+                await asyncio.wait([task for _, task in at_work])
         finally:
             deadline.cancel()
 
@@ -96,8 +100,13 @@ class Worker:
     @activity.defn(name=SWEEP)
     async def _sweep(self) -> None:
         async def until_shutdown() -> None:
-            async with _beside(Sweep(self._fleet).forever()) as sweep, _beside(self._stopping.wait()) as stop:
-                for task in (await asyncio.wait([sweep, stop], return_when=asyncio.FIRST_COMPLETED))[0]:
+            async with (
+                _beside(Sweep(self._fleet).forever()) as sweep,
+                _beside(Expiries(self._fleet).forever()) as expiries,
+                _beside(self._stopping.wait()) as stop,
+            ):
+                done, _ = await asyncio.wait([sweep, expiries, stop], return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
                     task.result()
 
         await self._attend(until_shutdown(), "The sweep")
@@ -122,52 +131,45 @@ class Worker:
             activity.heartbeat()
 
     async def _take_turn(self, run_id: str, fence: ev.Fence) -> Outcome:
-        owner = self._owner
-        while (earlier := owner.drives.get(run_id)) and earlier.driver.fence < fence:
+        fleet, at_work = self._fleet, self._drivers.at_work
+        while (earlier := at_work.get(run_id)) and earlier.driver.fence < fence:
             earlier.driver.stop("drain")  # this worker was given up on, and then given the run again
             await asyncio.wait([earlier.task])
         try:
             journal = await Journal.load(self._log, run_id)
         except (Gone, NotFound):
             return Outcome()
-        if not self._wants_driver(journal.state):
+        if not self._fleet.wants_driver(journal.state):
             return Outcome()
         if ahead := await self._ahead(journal.state):
             return Outcome([*ahead, run_id])
-        owner.require_agent(journal)
+        fleet.require_agent(journal)
         await self._leave_to_embedded(journal.state)
-        access = await owner.services.write_access()
+        access = await fleet.services.write_access()
         access.keys.refresh()
-        await owner.services.tenants.use(journal.state.tenant)
-        if journal.state.fence < fence and not self._stopping.is_set() and run_id not in owner.drives:
-            drive = owner.launch(access, journal, None, fence)
+        await fleet.services.tenants.use(journal.state.tenant)
+        blocker = (
+            None if journal.state.start else await fleet.sessions.wait_for_turn(journal.state.request.after)
+        )
+        if journal.state.fence < fence and not self._stopping.is_set() and run_id not in at_work:
+            driver, task = self._drivers.start(access, journal, fence, blocker)
             try:
-                await asyncio.shield(drive.task)
+                await asyncio.shield(task)
             except asyncio.CancelledError:  # Temporal has given the run to another, or soon will
-                drive.driver.stop("drain")
+                driver.stop("drain")
                 raise
-        return Outcome([run_id] if self._wants_driver(journal.state) else [], journal.state.fence[0])
-
-    def _wants_driver(self, state: State) -> bool:
-        return state.can_move(self._log.now()) and not state.abandoned
+        return Outcome([run_id] if fleet.wants_driver(journal.state) else [], journal.state.fence[0])
 
     async def _ahead(self, state: State) -> list[str]:
         """The runs that must have their turns first. Signals come in any order; the log has the true one."""
         found = []
         while not state.start and (after := state.request.after):
-            if self._owner.sessions.histories.knows(after):
+            if not self._fleet.sessions.must_look_ahead(after):
                 break
             state = (await Journal.load(self._log, after)).state
-            if self._wants_driver(state):
+            if self._fleet.wants_driver(state):
                 found.append(after)
         return found[::-1]
-
-    async def _standing(self, run_id: str) -> Journal:
-        """Where an embedded driver would carry on the run ahead of it, a worker waits for Temporal to."""
-        journal = await Journal.load(self._log, run_id)
-        if self._wants_driver(journal.state):
-            raise Conflict(f"Run {run_id} is ahead in the session, and can move again.")
-        return journal
 
     async def _leave_to_embedded(self, state: State) -> None:
         """Without this, a live embedded driver and a worker would evict each other in turn."""

@@ -1,0 +1,169 @@
+"""`Limits.max_runs`: the rest queue, fairly between tenants, and nothing in the queue can deadlock."""
+
+import asyncio
+import gc
+
+import pytest
+
+from counterfoil.agents import Agent, ModelError, call
+from counterfoil.agents.testing import ScriptedModel
+from counterfoil.credentials import Principal
+from counterfoil.orchestrator import Conflict, Limits
+from counterfoil.store import Store
+from tests.world import ANN, BOSS, of_type, scripted
+
+pytestmark = pytest.mark.anyio
+
+ACME, GLOBEX = Principal("user:ann", tenant="acme"), Principal("user:bob", tenant="globex")
+ONE = Limits(max_runs=1)
+
+
+class Desk:
+    """An agent that echoes its prompt. One that begins with "hold" is answered only when it is released."""
+
+    def __init__(self):
+        self.asked, self.inside, self.most_inside = [], 0, 0
+        self.released, self._changed = asyncio.Event(), asyncio.Condition()
+        self.agent = Agent("clerk", model=ScriptedModel(self._answer, record=False))
+
+    async def _answer(self, request):
+        prompt = request.messages[-1].content
+        async with self._changed:
+            self.asked.append(prompt)
+            self.inside += 1
+            self.most_inside = max(self.most_inside, self.inside)
+            self._changed.notify_all()
+        try:
+            if prompt.startswith("hold"):
+                await self.released.wait()
+        finally:
+            self.inside -= 1
+        return prompt
+
+    async def holds(self, count):
+        async with self._changed:
+            await self._changed.wait_for(lambda: self.inside >= count)
+
+
+@pytest.fixture
+def desk():
+    return Desk()
+
+
+async def test_recovery_stays_within_the_bound_and_a_queued_run_holds_no_lock_or_events(serve, desk, db):
+    ids = [f"orphan{n}" for n in range(12)]
+    async with serve(Desk().agent, limits=ONE) as app:
+        for id in ids:
+            await app.submit("hold", run_id=id)
+        await app.submit("last", user=ACME)
+    async with serve(desk.agent, limits=Limits(max_runs=4)) as app, Store(db) as store:
+        recovering = asyncio.create_task(app.recover())
+        await desk.holds(3)
+        while "last" not in desk.asked:  # so recovery has been through them all
+            await asyncio.sleep(0.01)
+        gc.collect()
+        loaded = {each.run for each in gc.get_objects() if type(each).__name__ == "RunRequested"}
+        locks = {id: await store.try_lock(id) for id in ids}
+        assert [id for id in ids if id in loaded] == [id for id in ids if not locks[id]] == ids[:3]
+        for id in ids[3:]:
+            await locks[id].release()
+        desk.released.set()
+        runs = await recovering
+    assert [run.output for run in runs] == ["hold"] * 12 + ["last"]
+    assert desk.most_inside <= 4
+
+
+async def test_a_tenant_whose_runs_hang_leaves_room_for_another(serve, desk):
+    async with serve(desk.agent, limits=Limits(max_runs=3)) as app:
+        hung = [await app.submit("hold", user=ACME) for _ in range(5)]
+        await desk.holds(2)
+        async with asyncio.timeout(10):
+            assert (await app.run("hello", user=GLOBEX)).output == "hello"
+        assert [(await app.get(run.id)).status for run in hung] == ["running"] * 2 + ["queued"] * 3
+
+
+async def test_a_tenant_in_a_long_back_off_leaves_room_for_another(serve):
+    failed = asyncio.Event()
+
+    def answer(request):
+        if request.messages[-1].content == "throttled":
+            failed.set()
+            raise ModelError("429", retryable=True, retry_after=100)
+        return "fine"
+
+    async with serve(scripted("clerk", answer), limits=Limits(max_runs=2)) as app:
+        for _ in range(3):
+            await app.submit("throttled", user=ACME)
+        await failed.wait()
+        async with asyncio.timeout(10):
+            assert (await app.run("hello", user=GLOBEX)).output == "fine"
+
+
+async def test_tenants_take_turns_and_each_keeps_its_own_order(serve, desk):
+    async with serve(desk.agent, limits=ONE) as app:
+        await app.submit("hold")
+        runs = [await app.submit(f"a{n}", user=ACME) for n in range(4)]
+        runs += [await app.submit(f"g{n}", user=GLOBEX) for n in range(2)]
+        desk.released.set()
+        await asyncio.gather(*(app.wait(run.id) for run in runs))
+    assert (desk.asked, desk.most_inside) == (["hold", "a0", "g0", "a1", "g1", "a2", "a3"], 1)
+
+
+async def test_a_run_that_waits_for_its_session_leaves_the_slot_to_the_run_ahead(serve, office):
+    turns = [call(office.refund, order_id=7, amount=500), "refunded", "second", "third"]
+    async with serve(scripted("clerk", turns, tools=office.tools), limits=ONE) as app:
+        first = await app.run("a", user=ANN, session="s")
+        await app.approve(first.id, first.pending[0].id, by=BOSS)
+        async with asyncio.timeout(10):
+            runs = await asyncio.gather(*(app.run(text, user=ANN, session="s") for text in "bc"))
+    assert [run.output for run in runs] == ["second", "third"]
+
+
+async def test_a_queued_run_can_be_cancelled_or_driven_elsewhere_and_its_caller_hears(serve, desk):
+    async with serve(desk.agent, limits=ONE) as app, serve(Desk().agent) as other:
+        await app.submit("hold")
+        async with app.stream("a") as cancelled, app.stream("b") as moved, asyncio.timeout(10):
+            await other.cancel(cancelled.run_id)
+            await other.resume(moved.run_id)
+            assert (await cancelled.result()).status == "cancelled"
+            assert [update.text async for update in moved] == ["b"]
+    assert set(desk.asked) <= {"hold"}
+
+
+async def test_a_queued_run_whose_caller_goes_away_does_not_start(serve, desk):
+    async with serve(desk.agent, limits=ONE) as app:
+        await app.submit("hold")
+        caller = asyncio.create_task(app.run("left", user=ANN, session="s", run_id="r"))
+        while not await app.runs(session="s"):
+            await asyncio.sleep(0.01)
+        caller.cancel()
+        await asyncio.wait([caller])
+        desk.released.set()
+        await app.run("next", user=ANN, session="s")
+        assert ((await app.get("r")).status, desk.asked) == ("cancelled", ["hold", "next"])
+
+
+async def test_closing_leaves_the_queue_for_recovery_and_tells_its_waiters(serve, desk):
+    async with serve(desk.agent, limits=ONE) as app:
+        await app.submit("hold", user=ANN, session="s")
+        queued = [await app.submit("for its turn", user=ANN, session="s"), await app.submit("for a slot")]
+        waiters = [asyncio.create_task(app.wait(run.id)) for run in queued]
+        await desk.holds(1)
+    for waiter in waiters:
+        with pytest.raises(Conflict, match="closing"):
+            await waiter
+    desk.released.set()
+    async with serve(desk.agent, limits=ONE) as app:
+        assert [run.output for run in await app.recover()] == ["hold", "for its turn", "for a slot"]
+
+
+async def test_two_processes_that_recover_one_queue_drive_and_return_each_run_once(serve, desk):
+    async with serve(Desk().agent, limits=ONE) as app:
+        ids = [(await app.submit("hold")).id for _ in range(6)]
+    async with serve(desk.agent, limits=ONE) as one, serve(desk.agent, limits=ONE) as two:
+        recovering = asyncio.gather(one.recover(), two.recover())
+        await desk.holds(2)
+        desk.released.set()
+        runs = [run for recovered in await recovering for run in recovered]
+    assert sorted(run.id for run in runs) == sorted(ids)
+    assert all(len(of_type(run, "run.started")) == 1 for run in runs) and len(desk.asked) == 6

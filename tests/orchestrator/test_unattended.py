@@ -1,0 +1,126 @@
+"""What goes on with nobody's help: runs that the store had stopped, and requests that have expired."""
+
+import asyncio
+import logging
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from counterfoil.agents import call, tool
+from counterfoil.orchestrator import Orchestrator
+from counterfoil.store import Store, StoreError
+from tests.world import ANN, BOSS, Latch, reaches, reasons, results, scripted
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def stopped():
+    """Set when the operator is told of an error."""
+    event, handler, logger = asyncio.Event(), logging.Handler(logging.ERROR), logging.getLogger("counterfoil")
+    handler.emit = lambda record: event.set()
+    logger.addHandler(handler)
+    yield event
+    logger.removeHandler(handler)
+
+
+def locked(db):
+    other = sqlite3.connect(db, isolation_level=None)
+    other.execute("BEGIN IMMEDIATE")
+    return closing(other)
+
+
+def payer(latch, paid):
+    @tool(public=True)
+    async def pay() -> str:
+        await latch.hold()
+        paid.append(True)
+        return "paid"
+
+    return scripted("clerk", [call(pay), "done"], tools=[pay])
+
+
+async def test_a_submitted_run_goes_on_after_a_long_lock_with_the_result_it_had_in_hand(serve, db, stopped):
+    latch, paid = Latch(), []
+    clerk = payer(latch, paid)
+    async with serve(clerk, store=Store(db, timeout=0.05)) as app, asyncio.timeout(10):
+        await app.submit("hello", run_id="r")
+        await latch.reached.wait()
+        with locked(db):
+            latch.released.set()
+            await stopped.wait()
+        run = await reaches(app, "r", "completed")
+    assert (paid, run.unknown, results(clerk)[0]["result"]) == ([True], [], "paid")
+
+
+async def test_a_waiter_is_told_while_the_store_fails_and_gets_the_answer_afterwards(serve, db):
+    latch = Latch()
+    async with serve(payer(latch, []), store=Store(db, timeout=0.05)) as app:
+        await app.submit("hello", run_id="r")
+        await latch.reached.wait()
+        with locked(db):
+            latch.released.set()
+            for _ in range(2):
+                with pytest.raises(StoreError, match="It will go on"):
+                    await app.wait("r")
+        assert (await app.wait("r")).output == "done"
+
+
+@pytest.fixture
+def quick_rounds(monkeypatch):
+    monkeypatch.setattr("counterfoil.orchestrator.runtime.expiries.ROUND_SECONDS", 0.01)
+
+
+def refunder(office, name="clerk"):
+    return scripted(
+        name, [call(office.refund, order_id=7, amount=500), "Nobody answered."], tools=office.tools
+    )
+
+
+async def test_a_request_expires_in_a_process_other_than_the_one_that_parked_it(serve, office, clock):
+    async with serve(refunder(office)) as app:
+        run = await app.run("hello", user=ANN)
+    async with serve(refunder(office)) as app, asyncio.timeout(10):
+        clock.advance(days=3)
+        run = await reaches(app, run.id, "completed")
+    assert (run.output, reasons(run), office.ran) == ("Nobody answered.", ["approval_expired"], [])
+
+
+async def test_only_the_request_whose_time_has_come_expires(serve, office, clock, quick_rounds):
+    async with serve(refunder(office)) as app, asyncio.timeout(10):
+        early, approved = [await app.run("hello", user=ANN) for _ in range(2)]
+        await app.approve(approved.id, approved.pending[0].id, by=BOSS)
+        clock.advance(days=1)
+        late = await app.run("hello", user=ANN)
+        clock.advance(days=2)
+        await reaches(app, early.id, "completed")
+        assert (await app.get(late.id)).status == "waiting"
+        clock.advance(days=1)
+        await reaches(app, late.id, "completed")
+        assert ((await app.get(approved.id)).status, office.ran) == ("queued", [])
+
+
+async def test_a_reader_another_application_and_a_command_leave_an_expired_run_alone(
+    serve, office, clock, db, quick_rounds, monkeypatch
+):
+    from counterfoil.orchestrator.cli import sources
+    from counterfoil.orchestrator.cli.options import Place
+
+    async with serve(refunder(office)) as app:
+        run = await app.run("hello", user=ANN)
+    clock.advance(days=3)
+    monkeypatch.setattr(
+        sources, "import_app", lambda _: Orchestrator(refunder(office), store=db, clock=clock)
+    )
+    async with (
+        Orchestrator(refunder(office), store=Store(db, read_only=True), clock=clock),
+        Orchestrator(store=db, clock=clock),
+        sources.application(Place(None, app="shop:app"), write=True),
+        serve(refunder(office, "other")) as other,
+    ):
+        for _ in range(2):  # each takes a round, in which the others have had one too
+            witness = await other.run("hello", user=ANN)
+            clock.advance(days=3)
+            await reaches(other, witness.id, "completed")
+        assert len((await other.get(run.id)).events) == len(run.events)
