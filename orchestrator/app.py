@@ -23,6 +23,8 @@ from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.code import Code
 from counterfoil.orchestrator.operations.explain import Explanation, explain_call
 from counterfoil.orchestrator.operations.export import export, read_recording, run_or_path
+from counterfoil.orchestrator.operations.proposal import Proposal
+from counterfoil.orchestrator.operations.propose import propose
 from counterfoil.orchestrator.operations.quotas import QuotaLeft, quotas_left
 from counterfoil.orchestrator.operations.recording import Recording
 from counterfoil.orchestrator.operations.replay import Replay
@@ -417,6 +419,31 @@ class Orchestrator:
                 return what_if(await self._recording(await self._run_or_path(source)), changes)
             log = self._owner.log
             return await Sweep(log, search.run_ids(log, query), changes).what_if(strict=True)
+
+    async def propose(
+        self,
+        run_ids: Iterable[str] | None = None,
+        *,
+        user: Principal | str | None = None,
+        tenant: str | None = None,
+        session: str | None = None,
+        agent: str | None = None,
+        status: Status | None = None,
+        tool: str | None = None,
+        had: search.Had | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        window: timedelta | None = None,
+        others: int = 1000,
+    ) -> Proposal:
+        """The narrowest scopes and quotas that would have allowed these runs' calls. It changes nothing.
+
+        Give the runs' ids, or the filters of `runs`. `window` adds quotas per user over that span.
+        The proposal is tried on the newest `others` of the other runs too.
+        """
+        query = search.Query(user, tenant, session, agent, tool, since, until, status, had)
+        async with self._code() as code:
+            return await propose(self._owner.log, code, run_ids, query, window, others)
 
     async def export(
         self,

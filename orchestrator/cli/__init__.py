@@ -12,6 +12,7 @@ from counterfoil.orchestrator.cli import (
     demo,
     keys,
     log,
+    propose,
     relations,
     replay,
     runs,
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # a traceback's locals could hold keys
     rich_markup_mode=None,
 )
-for noun in demo, runs, show, replay, control, log, tools, keys, relations, worker:
+for noun in demo, runs, show, replay, propose, control, log, tools, keys, relations, worker:
     app.add_typer(noun.commands)
 
 

@@ -75,6 +75,13 @@ Permissions = Annotated[
 ]
 User = Annotated[str | None, Option("--user", metavar="USER", help="Only this user's, such as user:ann.")]
 Tenant = Annotated[str | None, Option("--tenant", metavar="NAME", help="Only this tenant's.")]
+Session = Annotated[str | None, Option(metavar="NAME", help="Only this session's.")]
+Agent = Annotated[str | None, Option(metavar="NAME", help="Only with this agent.")]
+Tool = Annotated[str | None, Option(metavar="NAME", help="Only with a call of this tool.")]
+Status = Annotated[
+    str | None, Option(metavar="NAME", help="queued, running, waiting, completed, failed or cancelled.")
+]
+Had = Annotated[str | None, Option(metavar="WHAT", help="denial, approval, or unknown (an outcome).")]
 Since = Annotated[
     datetime | None,
     Option("--since", parser=_ago, metavar="TIME", help="From this ISO time (UTC), or 2h or 7d ago."),

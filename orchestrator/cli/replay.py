@@ -261,7 +261,7 @@ def _report_flips(result: WhatIf, sweep: Sweep | None, *, json: bool) -> bool:
     if json:
         print_json({**asdict(result), **(_passed_over(sweep) if sweep else {})})
     else:
-        print_lines(line for flip in (*result.flips, *result.unknown) for line in _flip(flip))
+        print_lines(line for flip in (*result.flips, *result.unknown) for line in flip_lines(flip))
         unknown = f", {len(result.unknown):,} unknown" if result.unknown else ""
         judged = f"Judged {count(result.calls, 'call')} in {count(result.runs, 'run')}"
         say(f"{judged}: {len(result.flips):,} would flip{unknown}.", "bold")
@@ -274,7 +274,7 @@ def _report_flips(result: WhatIf, sweep: Sweep | None, *, json: bool) -> bool:
     return not (result.flips or result.unknown or (sweep and sweep.damaged))
 
 
-def _flip(flip: Flip) -> Iterator[Text]:
+def flip_lines(flip: Flip) -> Iterator[Text]:
     call = signature(flip.tool, flip.arguments) if flip.tool is not None else "the run itself"
     before, after = (safe(verdict, VERDICT_STYLES[verdict]) for verdict in (flip.before, flip.after))
     yield joined(before, safe(" → "), after, safe("  "), safe(call, width=200))

@@ -7,7 +7,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from counterfoil.orchestrator.cli.options import Db, Json, KeyFile, Place, Since, Tenant, Until, User, command
+from counterfoil.orchestrator.cli.options import (
+    Agent,
+    Db,
+    Had,
+    Json,
+    KeyFile,
+    Place,
+    Session,
+    Since,
+    Status,
+    Tenant,
+    Tool,
+    Until,
+    User,
+    command,
+)
 from counterfoil.orchestrator.cli.output import STATUS_STYLES, print_json, print_rows, safe, say, when, who
 from counterfoil.orchestrator.cli.sources import application, find_run, log_of
 from counterfoil.orchestrator.operations.words import signature
@@ -20,13 +35,6 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-Session = Annotated[str | None, Option(metavar="NAME", help="Only this session's.")]
-Agent = Annotated[str | None, Option(metavar="NAME", help="Only with this agent.")]
-Tool = Annotated[str | None, Option(metavar="NAME", help="Only with a call of this tool.")]
-Status = Annotated[
-    str | None, Option(metavar="NAME", help="queued, running, waiting, completed, failed or cancelled.")
-]
-Had = Annotated[str | None, Option(metavar="WHAT", help="denial, approval, or unknown (an outcome).")]
 Object = Annotated[str | None, Option(metavar="TYPE:ID", help="Only calls that named it, as employee:42.")]
 Allowed = Annotated[bool | None, Option("--allowed/--denied", help="Only these. By default both.")]
 Code = Annotated[str | None, Option(metavar="CODE", help="Only denials for this, such as relation.")]

@@ -26,8 +26,11 @@ class Changes:
         add: Iterable[TupleLike] = (),
         remove: Iterable[TupleLike] = (),
         without: str | Iterable[str] = (),
+        *,
+        catalogue: Catalogue | None = None,
     ) -> None:
-        self.code = code
+        """`catalogue` stands in for the code's own or, with no code, for each run's."""
+        self.code, self.catalogue = code, catalogue or (code.catalogue if code else None)
         self.without = frozenset([without] if isinstance(without, str) else without)
         self._model = None if model is None else read_model(model)
         self._add = {split(item)[0]: item for item in add}
@@ -48,8 +51,12 @@ class Changes:
         if self._idle:
             raise BadRequest(next(iter(self._idle.values())))
 
+    def apply_to(self, recording: Recording) -> bool:
+        """False for a run of another application that shares the log."""
+        return self.catalogue is None or recording.request.agent in self.catalogue.agents
+
     def facts_for(self, recording: Recording) -> Callable[[Facts], Facts]:
-        code = self.code
+        code, catalogue = self.code, self.catalogue
         model = self._model or (code.model_for(recording) if code else None)
 
         @lru_cache(maxsize=1)
@@ -58,8 +65,8 @@ class Changes:
             return base.altered(model=model, add=self._admit(model or base.source), remove=self._remove)
 
         def alter(facts: Facts) -> Facts:
-            catalogues = (code.catalogue, code.catalogue) if code else (facts.catalogue, facts.previous)
-            return Facts(catalogues[0], graph(facts.graph.revision), catalogues[1])
+            current, previous = catalogue or facts.catalogue, catalogue or facts.previous
+            return Facts(current, graph(facts.graph.revision), previous)
 
         return alter
 
@@ -83,7 +90,7 @@ class Changes:
 
     def permissions(self, recording: Recording) -> set[str]:
         """All that the run's code, then or today, asks for."""
-        catalogues = [*recording.catalogues.values(), *([self.code.catalogue] if self.code else [])]
+        catalogues = [*recording.catalogues.values(), *([self.catalogue] if self.catalogue else [])]
         known = {name for catalogue in catalogues for name in _asked_for(catalogue) if name}
         for name in known & self.without:
             self._idle.pop(name, None)

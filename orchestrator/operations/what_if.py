@@ -1,6 +1,7 @@
 """Which past decisions would go another way under some changes."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -45,17 +46,23 @@ class WhatIf:
 
     def _judge(self, recording: Recording, changes: Changes) -> None:
         retrial = Retrial(recording, changes)
-        try:
+        with naming_damage(retrial):
             flips = [*_flips(retrial)]
-        except (LookupError, AssertionError, AttributeError, TypeError, ValueError) as error:
-            raise LogError(
-                f"Event {retrial.walk.seq} of run {recording.run_id} doesn't follow from those before it "
-                f"({error!r}). See `counterfoil replay`."
-            ) from error
         for flip in flips:
             (self.unknown if flip.after == "unknown" else self.flips).append(flip)
         self.runs += 1
         self.calls += len(retrial.walk.state.calls)
+
+
+@contextmanager
+def naming_damage(retrial: Retrial) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, AssertionError, AttributeError, TypeError, ValueError) as error:
+        raise LogError(
+            f"Event {retrial.walk.seq} of run {retrial.walk.recording.run_id} doesn't follow from those "
+            f"before it ({error!r}). See `counterfoil replay`."
+        ) from error
 
 
 def _flips(retrial: Retrial) -> Iterator[Flip]:
@@ -108,10 +115,10 @@ class Sweep:
             except (LogError, NotFound) as error:
                 self.damaged[run_id] = error
             else:
-                if self.changes.code and not self.changes.code.runs(recording):
-                    self.foreign += 1
-                else:
+                if self.changes.apply_to(recording):
                     yield recording
+                else:
+                    self.foreign += 1
 
     async def what_if(self, *, strict: bool) -> WhatIf:
         """With `strict`, a run that can't be read is an error, since the answer would be incomplete."""
