@@ -33,6 +33,8 @@ class Limits(Frozen):
     """Synchronous tools running at once in one orchestrator, not counting those that were given up on."""
     max_abandoned_threads: PositiveInt = 120
     """Threads that there may be besides those: their calls were given up on, and have yet to return."""
+    max_session_cache_bytes: int = Field(64_000_000, ge=0)
+    """Memory for the histories of sessions between their runs. One that has left it is read from the log."""
     tool_seconds: PositiveFloat = 300
     model_seconds: PositiveFloat = 600
     host_seconds: PositiveFloat = 10

@@ -38,8 +38,15 @@ def evolve(state: State, event: ev.Event) -> None:
 
 
 def extend_history(history: str, message: Message) -> str:
-    text = history + message.model_dump_json(exclude_defaults=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return extend_history_by_json(history, message_json(message))
+
+
+def message_json(message: Message) -> bytes:
+    return message.__pydantic_serializer__.to_json(message, exclude_defaults=True)
+
+
+def extend_history_by_json(history: str, message: bytes) -> str:
+    return hashlib.sha256(history.encode() + message).hexdigest()[:32]
 
 
 @singledispatch

@@ -1,14 +1,36 @@
-"""A session's conversation, put together from its runs."""
+"""A session's conversation, put together from its runs, newest first."""
 
+import asyncio
 from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from io import BytesIO
 from typing import NamedTuple
 
+from counterfoil import store as db
 from counterfoil.agents.messages import Message
+from counterfoil.orchestrator.core.evolve import message_json
+from counterfoil.orchestrator.core.requests import usable
 from counterfoil.orchestrator.core.state import ROOT, State
+from counterfoil.orchestrator.log.copies import (
+    LEAST_MESSAGES,
+    Copies,
+    Part,
+    batches,
+    joined,
+    not_what_was_said,
+    pack,
+)
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.pacing import Pacer
+from counterfoil.orchestrator.log.records import session_stream
+from counterfoil.orchestrator.log.streams import BrokenLog, notices
 
-REMEMBERED_SESSIONS = 256
+PART_OVERHEAD_BYTES = 500
+"""What a part takes in memory besides its messages: a tuple, two ids and two hashes."""
+MOST_BYTES_AT_ONCE = 2**22
+"""Of messages that are serialized with no pause, or of copies that are written in one commit."""
 
 
 class History(NamedTuple):
@@ -17,38 +39,197 @@ class History(NamedTuple):
     turn: int = 0
 
 
-class Histories:
-    """An ended run never changes, so the history up to it can be remembered."""
+async def read_history(log: Log, run_id: str, *, messages: bool, trusted: bool) -> History:
+    """Up to and including an ended run, from the runs alone. Without `messages`, only the hash and turn."""
+    history = await _Reader(log, None if messages else 0, trusted=trusted).read(run_id)
+    return history if messages else history._replace(messages=())
 
-    def __init__(self, log: Log, *, trusted: bool = True) -> None:
-        self._log, self._trusted = log, trusted
-        self._known: OrderedDict[str, History] = OrderedDict()
+
+class _Remembered(NamedTuple):
+    """The end of a session, as far back as it was last needed."""
+
+    parts: list[Part]
+    turn: int | None
+    """None if none of these parts has a message."""
+    size_bytes: int
+
+
+class Histories:
+    """An ended run never changes, so the history up to it can be remembered.
+
+    Messages are held as JSON. So their size is known, and the garbage collector has nothing to walk.
+    """
+
+    def __init__(self, log: Log, max_bytes: int) -> None:
+        self._log, self._max_bytes = log, max_bytes
+        self._by_last_run: OrderedDict[str, _Remembered] = OrderedDict()
+        self._size_bytes = 0
 
     def knows(self, run_id: str) -> bool:
-        return run_id in self._known
+        """True only if this run and all before it have ended."""
+        return run_id in self._by_last_run
 
     def remember(self, state: State) -> None:
         after = state.request.after
-        if state.request.session and state.ending and (after is None or after in self._known):
-            self._extend(after, [state])
+        had_its_turn = state.start or after is None or self.knows(after)
+        if not (state.request.session and state.ending and had_its_turn) or self.knows(state.id):
+            return
+        lines = bytearray()
+        for line in _lines(state):
+            lines += line
+            if len(lines) > MOST_BYTES_AT_ONCE:
+                return
+        earlier, root = self._forget(after), state.agents.get(ROOT)
+        self._keep([*earlier.parts, _part(state, lines)], root.turn if root else earlier.turn)
 
-    async def through(self, run_id: str | None) -> History:
-        """Up to and including a run. It must have ended, and so must all before it."""
-        states: dict[str, State] = {}
-        while run_id is not None and run_id not in self._known and run_id not in states:
-            states[run_id] = (await Journal.load(self._log, run_id, trusted=self._trusted)).state
-            run_id = states[run_id].request.after
-        return self._extend(run_id, list(reversed(states.values())))
-
-    def _extend(self, known: str | None, states: list[State]) -> History:
-        history = self._known.get(known or "", History())
-        if not states:
-            return history
-        if roots := [state.agents[ROOT] for state in states if state.agents]:
-            messages = (*history.messages, *(message for root in roots for message in root.messages))
-            history = History(messages, roots[-1].history, roots[-1].turn)
-        self._known.pop(known or "", None)
-        self._known[states[-1].id] = history
-        if len(self._known) > REMEMBERED_SESSIONS:
-            self._known.popitem(last=False)
+    async def before(self, state: State, most: int | None) -> History:
+        """The history that a run starts from. The runs before it must have ended."""
+        request = state.request
+        if not (request.after and request.user and request.session):
+            return History()
+        copies = Copies(self._log.streams, session_stream(request.user, request.session))
+        reader = _Reader(self._log, most, self._by_last_run, copies)
+        try:
+            history = await reader.read(request.after)
+            parts = reader.parts
+            # The first release can't read a copy, and may still be serving a session that has only its runs.
+            if len(history.messages) >= LEAST_MESSAGES and request.rules > 1:
+                parts = await self._copy(parts, copies)
+        except BrokenLog as error:
+            if error.stream != copies.stream:
+                raise
+            notices.warning("Reading a session's history from its runs, and not from its copies. %s", error)
+            reader = _Reader(self._log, most)
+            history, parts = await reader.read(request.after), reader.parts
+        for run_id in reader.recalled:
+            self._forget(run_id)
+        self._keep(parts, history.turn)
         return history
+
+    async def _copy(self, parts: list[Part], copies: Copies) -> list[Part]:
+        """Write the copies that are due. Gives the same history, with one part for each copy."""
+        merged: list[Part] = []
+        entries: list[db.Entry] = []
+        done = size_bytes = 0
+        pacer = Pacer(asyncio.Lock())
+        for batch in batches(parts):
+            whole = joined(parts[batch])
+            merged += [*parts[done : batch.start], whole]
+            done = batch.stop
+            if await copies.lacks(whole.run):
+                entries.append(pack(whole))
+                size_bytes += len(entries[-1].body)
+            if size_bytes > MOST_BYTES_AT_ONCE:
+                break
+            await pacer.pause()
+        with suppress(db.Conflict):  # a prompt has just joined, and its run will try again
+            if entries:
+                await copies.add(entries, self._log.now())
+            return merged + parts[done:]
+        return parts
+
+    def _keep(self, parts: list[Part], turn: int | None) -> None:
+        self._forget(parts[-1].run)
+        size_bytes = sum(len(part.lines) + PART_OVERHEAD_BYTES for part in parts)
+        if size_bytes > self._max_bytes:
+            return
+        self._by_last_run[parts[-1].run] = _Remembered(parts, turn, size_bytes)
+        self._size_bytes += size_bytes
+        while self._size_bytes > self._max_bytes:
+            self._forget(next(iter(self._by_last_run)))
+
+    def _forget(self, run_id: str | None) -> _Remembered:
+        forgotten = self._by_last_run.pop(run_id or "", _Remembered([], None, 0))
+        self._size_bytes -= forgotten.size_bytes
+        return forgotten
+
+
+class _Reader:
+    """Goes back through a session until it has `most` messages that can be sent, or with None to its start.
+
+    It takes each part from memory, or else from a copy, or else from its run. The hash and the turn always
+    come from a run, and each copy has to fit between the hashes of its neighbours.
+    """
+
+    def __init__(
+        self,
+        log: Log,
+        most: int | None,
+        memory: Mapping[str, _Remembered] = {},
+        copies: Copies | None = None,
+        *,
+        trusted: bool = True,
+    ) -> None:
+        self._log, self._most, self._memory, self._copies = log, most, memory, copies
+        self._trusted, self._pacer = trusted, Pacer(asyncio.Lock())
+        self._known: dict[str, Part] = {}
+        self._turn: int | None = None
+        self.parts: list[Part] = []
+        """Those that were read, oldest first."""
+        self.recalled: list[str] = []
+        """The keys of `memory` that were used."""
+
+    async def read(self, run_id: str | None) -> History:
+        parts: dict[str, Part] = {}
+        said: list[list[Message]] = []
+        digest = needed_hash = ""
+        sendable = 0
+        while run_id and run_id not in parts:
+            part = parts[run_id] = await self._part_ending_with(run_id, may_be_copy=bool(said))
+            run_id = part.after
+            if part.lines:
+                self._check_fit(part.end_hash, needed_hash if said else part.end_hash)
+                digest, needed_hash = digest or part.end_hash, part.start_hash
+                said.append(await self._messages(part))
+                sendable += len(usable(said[-1]))
+                if self._most is not None and sendable >= self._most:
+                    break
+        else:
+            self._check_fit("", needed_hash)
+        self.parts = list(reversed(parts.values()))
+        messages = tuple(message for messages in reversed(said) for message in messages)
+        return History(messages, digest, self._turn or 0)
+
+    def _check_fit(self, found_hash: str, needed_hash: str) -> None:
+        """Runs that don't fit each other are for replay to report."""
+        if found_hash != needed_hash and self._copies and self._copies.last_used:
+            raise not_what_was_said(self._copies.stream, self._copies.last_used)
+
+    async def _part_ending_with(self, run_id: str, *, may_be_copy: bool) -> Part:
+        await self._pacer.pause()
+        if remembered := self._memory.get(run_id):
+            self.recalled.append(run_id)
+            self._known.update((part.run, part) for part in remembered.parts)
+            self._note_turn(remembered.turn)
+        if run_id in self._known:
+            return self._known[run_id]
+        if may_be_copy and self._copies and (copy := await self._copies.ending_with(run_id)):
+            return copy
+        state = (await Journal.load(self._log, run_id, trusted=self._trusted)).state
+        self._note_turn(state.agents[ROOT].turn if state.agents else None)
+        lines = bytearray()
+        for line in _lines(state):
+            lines += line
+            await self._pacer.pause()
+        return _part(state, lines)
+
+    def _note_turn(self, turn: int | None) -> None:
+        if self._turn is None:
+            self._turn = turn
+
+    async def _messages(self, part: Part) -> list[Message]:
+        messages = []
+        for line in BytesIO(part.lines):
+            messages.append(Message.model_validate_json(line))
+            await self._pacer.pause()
+        return messages
+
+
+def _lines(state: State) -> Iterator[bytes]:
+    for message in state.agents[ROOT].messages if state.agents else ():
+        yield message_json(message) + b"\n"
+
+
+def _part(state: State, lines: bytearray) -> Part:
+    hashes = (state.start.history, state.agents[ROOT].history) if state.start and state.agents else ("", "")
+    return Part(state.request.after, state.id, bytes(lines), *hashes, events=state.seq)

@@ -51,6 +51,20 @@ class SessionJoined(Event):
     scope: Scope | None = None
 
 
+class MessagesCopied(Event):
+    """The entry agent's messages in some ended runs of the session, which follow each other."""
+
+    type = "session.messages"
+    after: str | None = None
+    """The run before the first of them."""
+    run: str
+    """The last of them."""
+    history: str = ""
+    """The running hash before the first message."""
+    messages: str
+    """A line of JSON for each: UTF-8, then zlib, then base64."""
+
+
 class RelationsChanged(Event):
     """Its position in the tenant's stream is the graph's revision."""
 

@@ -207,3 +207,14 @@ class Streams:
         if head != db.EMPTY and not events:
             raise BrokenLog(stream, head.seq, "the event before it is missing")
         return events, head
+
+    async def read_back(self, stream: str, end: db.Head, count: int) -> tuple[list[Event], db.Head]:
+        """Up to `count` events that lead to `end`, which the caller trusts, and the head before them."""
+        start = db.EMPTY
+        if end.seq > count:
+            found = await self.store.hash_at(stream, end.seq - count)
+            start = db.Head(end.seq - count, found if isinstance(found, bytes) else b"")
+        records = (await self.store.read(stream, start.seq, limit=end.seq - start.seq)).records
+        if await check_chain(stream, records, start) != end:
+            raise BrokenLog(stream, end.seq, "the events up to here don't lead to those after them")
+        return await decode_all(records), start

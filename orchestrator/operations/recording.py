@@ -8,11 +8,10 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.evolve import begin
 from counterfoil.orchestrator.core.facts import Facts
-from counterfoil.orchestrator.core.state import ROOT
 from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.log.folding import configured_at, recorded_hash, replaced_revision
-from counterfoil.orchestrator.log.history import Histories, History
-from counterfoil.orchestrator.log.journal import Journal, fold, opening
+from counterfoil.orchestrator.log.history import History, read_history
+from counterfoil.orchestrator.log.journal import fold, opening
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS, StreamErased
 from counterfoil.orchestrator.log.streams import BrokenLog, check_chain, decode_all
@@ -76,8 +75,7 @@ class Recording:
         earlier: History | CounterfoilError = History()
         try:
             if request.after and any(isinstance(event, ev.RunStarted) for event in events):
-                whole = Histories(log, trusted=trusted)
-                earlier = await (whole.through(request.after) if messages else _ending(log, request.after))
+                earlier = await read_history(log, request.after, messages=messages, trusted=trusted)
         except CounterfoilError as error:
             earlier = error
         configured = configured_at(graph, max(0, min(request.revision, graph.revision)))
@@ -105,18 +103,6 @@ def _read_another_graph(
         ):
             return BrokenLog(stream, seq, replaced_revision(tenant, event.revision))
     return None
-
-
-async def _ending(log: Log, run_id: str | None) -> History:
-    """A run that never started leaves the session as it found it."""
-    seen = set()
-    while run_id and run_id not in seen:
-        seen.add(run_id)
-        state = (await Journal.load(log, run_id, trusted=False)).state
-        if root := state.agents.get(ROOT):
-            return History((), root.history, root.turn)
-        run_id = state.request.after
-    return History()
 
 
 class Walk:

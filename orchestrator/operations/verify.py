@@ -16,9 +16,10 @@ from counterfoil import store as db
 from counterfoil.credentials import Keys, KeysError
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.evolve import begin
-from counterfoil.orchestrator.errors import BadRequest
+from counterfoil.orchestrator.core.state import ROOT
+from counterfoil.orchestrator.errors import BadRequest, CounterfoilError
+from counterfoil.orchestrator.log import copies, snapshots
 from counterfoil.orchestrator.log import records as rec
-from counterfoil.orchestrator.log import snapshots
 from counterfoil.orchestrator.log.folding import check_changes, check_large_chain, replaced_revision
 from counterfoil.orchestrator.log.journal import checked_id, fold, opening
 from counterfoil.orchestrator.log.labels import labels
@@ -232,6 +233,7 @@ class _Verifier:
             expected = await self._run(name, events)
         if name.startswith(rec.SESSIONS):
             await self._require_runs(name, _joined(events), "one of its runs")
+            await self._copies(name, events)
         if name.startswith(rec.SNAPSHOTS):
             tenant = name.removeprefix(rec.SNAPSHOTS)
             await snapshots.check(self.store, tenant, page.records, self._pacer)
@@ -273,6 +275,37 @@ class _Verifier:
             if not await self._has_joined(session, request.run):
                 raise BrokenLog(name, 1, f"its {session} is missing or doesn't list it")
         return expected
+
+    async def _copies(self, name: str, events: list[ev.Event]) -> None:
+        """The hash covers every message, so only the runs at the two ends of a copy are folded."""
+        runs = _joined(events)
+        for seq, event in enumerate(events, 1):
+            if not isinstance(event, rec.MessagesCopied):
+                continue
+            if event.run not in runs or (event.after and event.after not in runs):
+                raise copies.not_what_was_said(name, seq)
+            try:
+                before, after = await self._history_hash(event.after), await self._history_hash(event.run)
+            except CounterfoilError:
+                continue  # that run has a finding of its own
+            copies.check(name, seq, event, before, after)
+
+    async def _history_hash(self, run_id: str | None) -> str:
+        """Where a run left its session. One that never started left it as it was."""
+        seen = set()
+        while run_id and run_id not in seen:
+            seen.add(run_id)
+            page = await self.store.read(stream := rec.RUNS + run_id)
+            head = await check_large_chain(stream, page.records, db.EMPTY, self._pacer)
+            check_seal(self._keys, self.store.id, stream, page, head)
+            events = await decode_all(page.records)
+            state = begin(opening(run_id, events))
+            async for seq, event in paced(enumerate(events, 1)):
+                fold(state, event, seq)
+            if state.agents:
+                return state.agents[ROOT].history
+            run_id = state.request.after
+        return ""
 
     async def _has_joined(self, session: str, run_id: str) -> bool:
         runs = self._sessions.pop(session, set())

@@ -21,7 +21,8 @@ from counterfoil.orchestrator.runtime.updates import Listener, tell_of_events
 class Embedded(Dispatcher[Drive]):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
-        self.sessions = Sessions(self.log, partial(self.settle, caller=False, carry_abandoned=False))
+        settle = partial(self.settle, caller=False, carry_abandoned=False)
+        self.sessions = Sessions(self.log, settle, services.catalogue.limits)
         self.slots = Slots(services.catalogue.limits.max_runs)
         self.drivers, self.locks = Drivers(self), RunLocks(self)
         self.drives: dict[str, Drive] = {}

@@ -7,7 +7,9 @@ from counterfoil import store as db
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.errors import BadRequest, Conflict, Gone, SessionBusy
+from counterfoil.orchestrator.limits import Limits
 from counterfoil.orchestrator.log.codec import encode
+from counterfoil.orchestrator.log.copies import last_joined
 from counterfoil.orchestrator.log.history import Histories
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
@@ -17,18 +19,18 @@ from counterfoil.orchestrator.runtime.jobs import Opening
 
 
 class Sessions:
-    def __init__(self, log: Log, settle: Callable[[str], Awaitable[Journal]]) -> None:
+    def __init__(self, log: Log, settle: Callable[[str], Awaitable[Journal]], limits: Limits) -> None:
         self._log, self._settle = log, settle
-        self.histories = Histories(log)
+        self.histories = Histories(log, limits.max_session_cache_bytes)
 
     async def place(self, request: ev.RunRequested) -> tuple[str | None, db.Append]:
         """The run that a new one comes after, and the append that puts it there."""
         if request.user is None or request.session is None:
             raise BadRequest("A session belongs to a user. Give user=, or leave session= out.")
         stream = session_stream(request.user, request.session)
-        last, head = await self._log.streams.last(stream)
+        last, head = await last_joined(self._log.streams, stream)
         after = None
-        if isinstance(last, SessionJoined):
+        if last:
             after = last.run
             if (last.agent, last.scope) != (request.agent, request.scope):
                 raise Conflict(
@@ -52,7 +54,8 @@ class Sessions:
         """The input that sets a run going, once `wait_for_turn` has given `blocker`."""
         if blocker and not state.start:
             return Opening(ev.SessionBlocked(by=blocker))
-        history = await self.histories.through(state.request.after)
+        agent = self._log.catalogues[catalogue].agents.get(state.request.agent)
+        history = await self.histories.before(state, agent.max_history if agent else 0)
         if state.start:
             return Opening(ev.RunResumed(fence=fence, catalogue=catalogue), history.messages)
         started = ev.RunStarted(fence=fence, catalogue=catalogue, history=history.digest, turn=history.turn)
@@ -75,5 +78,6 @@ class Sessions:
                 reason = "Its caller went away, and the session moved on."
                 await commands.cancel(self._log, run_id, None, reason, only_if=lambda state: state.abandoned)
             else:
+                self.histories.remember(state)
                 run_id = None if state.start else state.request.after
         return None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.release import payroll
+from tests.release import chat, payroll
 from tests.release.payroll import ANN, ANN_IS_STAFF, BOSS, application
 from tests.world import of_type, reasons
 
@@ -25,8 +25,8 @@ def first_release(db):
     if not PYTHON.exists():
         pytest.skip("needs the first release: run .ci/install-release")
 
-    def do(action):
-        command = [PYTHON, "-I", payroll.__file__, db, action, "r"]
+    def do(*words, program=payroll):
+        command = [PYTHON, "-I", program.__file__, db, *words, *(["r"] if program is payroll else [])]
         return subprocess.run(command, capture_output=True, text=True, cwd=db.parent)
 
     return do
@@ -80,3 +80,19 @@ async def test_the_first_release_appends_nothing_to_a_run_under_rules_2(first_re
         run = await app.approve("r", "g2-2-1", by=BOSS)
         assert "upgrade Counterfoil" in first_release("cancel").stderr
         assert (await app.get("r")).events == run.events
+
+
+async def test_a_long_session_of_the_first_release_goes_on_and_gets_its_copies(first_release, db):
+    prompts = [str(number) for number in range(33)]
+    first_release(*prompts[:30], program=chat)
+    async with chat.application(db) as app:
+        assert (await app.replay("29")).identical
+        assert first_release("30", program=chat).stdout.split() == prompts[:31]
+        assert (await app.run("31", user=chat.ANN, session="s")).output.split() == prompts[:32]
+    assert b"session.messages" in db.read_bytes()
+    assert "upgrade Counterfoil" in first_release("late", program=chat).stderr
+    async with chat.application(db) as app:
+        run = await app.run("32", user=chat.ANN, session="s")
+        assert run.output.split() == prompts
+        assert (await app.replay(run.id)).identical
+        assert (await app.verify()).ok

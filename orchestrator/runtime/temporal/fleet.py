@@ -37,7 +37,7 @@ class Callers:
 class Fleet(Dispatcher[Journal]):
     def __init__(self, services: Services, settings: Temporal, client: Client) -> None:
         super().__init__(services)
-        self.sessions = Sessions(self.log, self._as_it_stands)
+        self.sessions = Sessions(self.log, self._as_it_stands, services.catalogue.limits)
         self.client, self.settings = client, settings
         self.task_queue = settings.task_queue or f"counterfoil-{self.log.store.id}"
         self.takeover = timedelta(seconds=settings.takeover_seconds)
