@@ -5,6 +5,7 @@ from counterfoil.agents.agent import Agent
 from counterfoil.agents.calls import call, delegate
 from counterfoil.agents.context import ToolContext, current_tenant, current_user
 from counterfoil.agents.errors import DefinitionError, NotConnected, ToolError
+from counterfoil.agents.external import ExternalTool
 from counterfoil.agents.functions import tool
 from counterfoil.agents.messages import (
     CallMade,
@@ -29,6 +30,7 @@ __all__ = [
     "CallResult",
     "DefinitionError",
     "Emit",
+    "ExternalTool",
     "Known",
     "Message",
     "Model",

@@ -27,8 +27,8 @@ class Agent:
 
     name: str
     _: KW_ONLY
-    model: Model | str
-    """An adapter, or `openai:NAME` or `anthropic:NAME`."""
+    model: Model | str | None = None
+    """An adapter, or `openai:NAME` or `anthropic:NAME`. Without one, it can only be opened as a gate."""
     instructions: Instructions = ""
     """Text, or a function (sync or async) of the user and the run's context. A sync one runs in a thread."""
     description: str = ""

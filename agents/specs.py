@@ -87,5 +87,7 @@ class AgentSpec(Frozen):
     requires: tuple[RelatedSpec, ...] = ()
     scope: Scope | None = None
     output_schema: dict[str, Any] | None = None
+    has_model: bool = omitted(True)
+    """Without one, it can only work through a gate."""
     max_history: int | None = None
     """The most messages of a session's earlier runs that a request holds."""

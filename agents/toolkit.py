@@ -77,10 +77,18 @@ class Toolkit:
         self.agent_specs: dict[str, AgentSpec] = {}
         for name, agent in agents.items():
             with defining(f"Agent {name!r}"):
-                _check_model(self._models[name])
-                self.agent_specs[name] = _agent_spec(agent, offered[name], agents)
+                model, declared = self._models[name], _agent_spec(agent, offered[name], agents)
+                self.agent_specs[name] = declared.model_copy(update={"has_model": model is not None})
+                if model is None:
+                    continue
+                _check_model(model)
+                for child in declared.delegates:
+                    if self._models[child] is None:
+                        raise DefinitionError(
+                            f"it delegates to {child!r}, which has no model. Give that one model="
+                        )
             tool_count = len(self.agent_specs[name].tools) + bool(agent.delegates)
-            warn_of_many_tools(name, self._models[name], tool_count)
+            warn_of_many_tools(name, model, tool_count)
         for name, agent in agents.items():
             if agent.scope is not None:
                 with defining(f"Agent {name!r}"):
@@ -89,6 +97,7 @@ class Toolkit:
     def model(self, agent: str) -> Model:
         """A model given by name is made on first use, so that loading an app needs no API key."""
         model = self._models[agent]
+        assert model is not None, "an agent without one never takes a turn"
         if isinstance(model, str):
             model = self._models[agent] = resolve(model)
         return model

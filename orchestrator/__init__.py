@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         LogError,
         NotFound,
         SessionBusy,
+        Unavailable,
     )
     from counterfoil.orchestrator.events import Event
     from counterfoil.orchestrator.limits import Limits
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from counterfoil.orchestrator.operations.what_if import Flip, WhatIf
     from counterfoil.orchestrator.quota import Quota
     from counterfoil.orchestrator.run import Call, Run
+    from counterfoil.orchestrator.runtime.gates.gate import Gate
+    from counterfoil.orchestrator.runtime.gates.visits import Reply
     from counterfoil.orchestrator.runtime.relations import Relations
     from counterfoil.orchestrator.runtime.stream import Stream
     from counterfoil.orchestrator.runtime.temporal.settings import Temporal
@@ -35,6 +38,7 @@ __all__ = [
     "Event",
     "Flip",
     "Forbidden",
+    "Gate",
     "Gone",
     "Limits",
     "LogError",
@@ -43,10 +47,12 @@ __all__ = [
     "Quota",
     "Relations",
     "Replay",
+    "Reply",
     "Run",
     "SessionBusy",
     "Stream",
     "Temporal",
+    "Unavailable",
     "Update",
     "WhatIf",
 ]
@@ -63,6 +69,7 @@ if not TYPE_CHECKING:
         "runtime.stream",
         "operations.replay",
         "operations.what_if",
+        "runtime.gates.gate",
         "app",
     )
 

@@ -35,6 +35,8 @@ from counterfoil.orchestrator.quota import Quota
 from counterfoil.orchestrator.run import Call, Run, describe
 from counterfoil.orchestrator.runtime import commands, recovery
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
+from counterfoil.orchestrator.runtime.gates.gate import Gate
+from counterfoil.orchestrator.runtime.gates.opening import Gates
 from counterfoil.orchestrator.runtime.host import Deps, PermissionSource
 from counterfoil.orchestrator.runtime.intake import Intake, RunRequest, outside_tools
 from counterfoil.orchestrator.runtime.prompts import Prompt
@@ -103,6 +105,7 @@ class Orchestrator:
             owner = await self._setup.dispatcher(stack)
             entry = self._setup.agents[0].name if self._setup.agents else ""
             self._opened = owner, Intake(owner, entry), stack.pop_all()
+            self._gates = Gates(owner.services)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -111,6 +114,7 @@ class Orchestrator:
         async with stack:
             try:
                 with anyio.CancelScope(shield=True):
+                    await self._gates.close()
                     await owner.close()
             finally:
                 self._opened = None
@@ -203,6 +207,24 @@ class Orchestrator:
             raise BadRequest("A trial run needs a reason, which is logged.")
         return await self._run(RunRequest(prompt, by, agent=agent, context=context, trial=reason))
 
+    async def open(
+        self,
+        *,
+        user: Principal | None = None,
+        agent: str | None = None,
+        scope: Scope | None = None,
+        prompt: Prompt = "",
+        context: Any = None,
+        run_id: str | None = None,
+        client: str | None = None,
+    ) -> Gate:
+        """A gate for an agent that works in another program, which `client` names in the log.
+
+        The same `run_id` opens the same gate, in any process. A `prompt` is then the user's next message.
+        """
+        request = self._intake.checked(RunRequest(prompt, user, None, agent, scope, context, run_id))
+        return await self._gates.open(request, client)
+
     async def _run(self, asked: RunRequest) -> Run:
         run_id, drive = await self._intake.admit(asked)
         return self._answer(await self._owner.settle(run_id, drive=drive))
@@ -276,6 +298,7 @@ class Orchestrator:
         return await self._told(await commands.cancel(self._owner.log, run_id, commands.id_of(by), reason))
 
     async def _told(self, journal: Journal) -> Run:
+        self._gates.notify(journal.state)
         await self._owner.notify(journal)
         return self._describe(journal)
 

@@ -38,5 +38,11 @@ class Gone(CounterfoilError):
     status = 410
 
 
+class Unavailable(CounterfoilError):
+    """A service of the host gave no answer. Nothing was recorded, so the request can be made again."""
+
+    status = 503
+
+
 class LogError(CounterfoilError):
     """The log can't be trusted or understood, or can't be signed with the keys at hand."""

@@ -7,11 +7,12 @@ only explain: replay compares every other field.
 This is the stored format. A field at its default is not written, so a default can never change.
 """
 
+from decimal import Decimal
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from counterfoil.agents.messages import Frozen, ModelReply, Usage
+from counterfoil.agents.messages import Frozen, Message, ModelReply, Usage
 from counterfoil.credentials import Claims, Grant, Principal, Scope
 from counterfoil.orchestrator.quota import Spending
 from counterfoil.relations import RelationTuple
@@ -89,6 +90,10 @@ class RunRequested(Input):
     lookups: Lookups = Field(default_factory=dict)
     trial: str | None = None
     """The reason for an administrator's trial run."""
+    gate: bool = False
+    """Its first agent works in another program."""
+    client: str | None = None
+    """Names that program."""
 
 
 class RulesChanged(Command):
@@ -289,6 +294,120 @@ class CallInterrupted(Decision):
     call: str
     outcome: Literal["retry", "unknown", "harmless"]
     message: str = ""
+
+
+# An outside agent works through a gate.
+
+
+class GateOpened(Input):
+    """For the first time, by other code, or for a user who has lost permissions."""
+
+    type = "gate.opened"
+    catalogue: str
+    withheld: tuple[str, ...] = ()
+
+
+class UserPrompted(Input):
+    type = "user.prompted"
+    prompt: str
+    own_words: tuple[str, ...] | None = None
+
+
+class ToolsRequested(Input):
+    type = "tools.requested"
+    grant: str
+
+
+class CallOpened(Input):
+    type = "call.opened"
+    call: str
+    grant: str
+    tool: str
+    arguments: str
+    """As the caller sent them."""
+    digest: str
+    """Equal for two calls that repeat each other."""
+    key: str | None = None
+    holder: str
+    """The process, and the caller in it, that does the call's jobs."""
+    outside: bool = False
+    """It is a delegation to a sub-agent that works in the caller's program too."""
+
+
+class CallParked(Decision):
+    """Only an approval can move it on, and its caller has to repeat it then."""
+
+    type = "call.parked"
+    call: str
+
+
+class CallClaimed(Input):
+    """A caller has repeated a call that had no living holder."""
+
+    type = "call.claimed"
+    call: str
+    holder: str
+
+
+class AgentFinished(Input):
+    type = "agent.finished"
+    grant: str
+    output: Any = None
+
+
+class AgentSummary(Frozen):
+    grant: Grant
+    call: str | None
+    outside: bool
+    offer: ToolsOffered | None
+    calls_spent: int
+    tokens_spent: int
+    totals_spent: dict[str, Decimal]
+    ending: AgentEnded | None
+
+
+class CallSummary(Frozen):
+    id: str
+    agent: str
+    tool: str
+    raw: str
+    at: float
+    phase: Literal["queued", "waiting", "running", "settled"]
+    arguments: dict[str, Any] | None
+    objects: tuple[str, ...]
+    times_queued: int
+    attempts: int
+    expires_at: float | None
+    approved: bool
+    denial: CallDenied | None
+    unknown: bool
+    result: Message | None
+    key: str | None
+    digest: str
+    holder: str | None
+    outside: bool
+
+
+class GateSummarized(Input):
+    """The state before it, apart from past calls. It spares a reader the earlier events."""
+
+    type = "gate.summarized"
+    request: RunRequested
+    """Without its prompt."""
+    rules: int
+    user: Principal | None
+    catalogue: str
+    withheld: tuple[str, ...]
+    usage: Usage
+    opened_calls: int
+    last_revision_hash: str
+    last_spending: dict[str, Spending]
+    agents: tuple[AgentSummary, ...]
+    calls: tuple[CallSummary, ...]
+    waiting: tuple[str, ...]
+    approved: tuple[str, ...]
+    uncollected: tuple[str, ...]
+    tokens: tuple[Claims, ...]
 
 
 # People step in.

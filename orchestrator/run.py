@@ -56,6 +56,8 @@ class Run:
     requested_at: datetime
     trial: str | None
     """The reason given, if this was an administrator's trial run."""
+    client: str | None = None
+    """The program whose gate this is, if it gave its name."""
     grants: list[Grant] = field(repr=False)
     """One for each agent, the root first."""
     calls: list[Call] = field(repr=False)
@@ -84,6 +86,7 @@ def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent])
         usage=state.usage,
         requested_at=moment(request.at),
         trial=request.trial,
+        client=request.client,
         grants=[agent.grant for agent in state.agents.values()],
         calls=[shown for call, shown in calls if call.attempts],
         denials=[shown for call, shown in calls if call.denial],

@@ -17,6 +17,7 @@ from counterfoil.orchestrator.core.rules import VERSIONS
 from counterfoil.orchestrator.core.state import AgentState, CallState, Job, State
 
 NO_TOOLS = "The sub-agent had no tools, so it could not look up or do anything."
+MOST_UNCOLLECTED = 256
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -32,7 +33,8 @@ def evolve(state: State, event: ev.Event) -> None:
         state.revision_hash = event.revision_hash or state.revision_hash
         if event.spending is not None:
             state.spending = event.spending
-        if state.status == "running" and not isinstance(event, ev.Command | ev.RunResumed):
+        is_driven = state.status == "running" and not isinstance(event, ev.Command | ev.RunResumed)
+        if is_driven or state.request.gate:  # an idle gate is not at rest, so its lifetimes run on
             state.active_at = event.at
     _evolve(event, state)
 
@@ -112,7 +114,12 @@ def _grant_issued(event: ev.GrantIssued, state: State) -> None:
         agent = call.child = AgentState(event.grant, call.agent, call, call.instructions)
         call.phase = "running"
         _assign(state, call, None)
+        agent.outside = call.outside
+        if call.outside:
+            _let_go(state, call)
         prompt = (call.arguments or {})["task"]
+    elif state.request.gate:
+        agent = AgentState(event.grant, None, None, None, outside=True)
     else:
         assert state.start
         agent = AgentState(event.grant, None, None, state.request.instructions)
@@ -121,8 +128,9 @@ def _grant_issued(event: ev.GrantIssued, state: State) -> None:
     state.agents[event.grant.id] = agent
     if event.grant.expires_at is not None:
         state.expiring[event.grant.id] = agent
-    _say(agent, Message(role="user", content=prompt))
-    _make_ready(state, agent)
+    if not agent.outside:
+        _say(agent, Message(role="user", content=prompt))
+        _make_ready(state, agent)
 
 
 @_evolve.register
@@ -208,9 +216,7 @@ def _call_prepared(event: ev.CallPrepared, state: State) -> None:
     call.at, call.instructions = event.at, event.instructions
     if call.arguments is None:
         call.arguments = event.arguments
-    if event.withheld and state.user:
-        state.withheld = state.withheld.union(event.withheld)
-        state.user = state.user.model_copy(update={"permissions": state.user.permissions - state.withheld})
+    _withhold(state, event.withheld)
 
 
 @_evolve.register
@@ -218,6 +224,7 @@ def _call_allowed(event: ev.CallAllowed, state: State) -> None:
     call = state.calls[event.call]
     call.phase, call.objects = "running", event.objects
     call.targets = event.targets or call.targets
+    state.approved.pop(call.id, None)
     call.attempts += 1
     if call.attempts == 1:
         for payer in call.agent.lineage():
@@ -273,6 +280,80 @@ def _approval_granted(event: ev.ApprovalGranted, state: State) -> None:
     call = state.waiting.pop(event.call)
     call.approved = True
     _queue(state, call)
+    if state.request.gate:  # its caller has as long to come back as its approver had
+        call.expires_at = state.now + (call.expires_at or 0) - call.at
+        state.approved[call.id] = call
+
+
+@_evolve.register
+def _gate_opened(event: ev.GateOpened, state: State) -> None:
+    state.status, state.catalogue = "open", event.catalogue
+    _withhold(state, event.withheld)
+
+
+@_evolve.register
+def _user_prompted(event: ev.UserPrompted, state: State) -> None:
+    state.prompts.append((state.seq, event))
+
+
+@_evolve.register
+def _call_opened(event: ev.CallOpened, state: State) -> None:
+    assert state.agents[event.grant].outside and event.call not in state.calls
+    call = open_call(state, state.agents[event.grant], event.call, event.tool, event.arguments)
+    call.key, call.digest, call.outside = event.key, event.digest, event.outside
+    call.holder, state.held[event.holder] = event.holder, call
+    state.opened_calls += 1
+    if event.key is not None:
+        state.keys[event.grant, event.key] = call
+    elif not event.outside:
+        state.uncollected[call.id] = call
+
+
+@_evolve.register
+def _call_parked(event: ev.CallParked, state: State) -> None:
+    _let_go(state, state.calls[event.call])
+
+
+@_evolve.register
+def _call_claimed(event: ev.CallClaimed, state: State) -> None:
+    call = state.calls[event.call]
+    _let_go(state, call)
+    if call.phase == "settled":
+        state.uncollected.pop(call.id, None)
+        return
+    call.holder, state.held[event.holder] = event.holder, call
+    for below in call.with_those_below():
+        if below.child and below.child.job:  # the last holder's model call is lost
+            _make_ready(state, below.child)
+
+
+@_evolve.register
+def _agent_finished(event: ev.AgentFinished, state: State) -> None:
+    agent = state.agents[event.grant]
+    if not agent.ending:
+        agent.output = event.output
+
+
+def _withhold(state: State, permissions: tuple[str, ...]) -> None:
+    if permissions and state.user:
+        state.withheld = state.withheld.union(permissions)
+        state.user = state.user.model_copy(update={"permissions": state.user.permissions - state.withheld})
+
+
+def _let_go(state: State, call: CallState) -> None:
+    if call.holder:
+        del state.held[call.holder]
+        call.holder = None
+
+
+def _hand_over_result(state: State, call: CallState) -> None:
+    """Its holder tells the caller. An unknown outcome has to be collected, since that holder may be dead."""
+    if call.holder and not call.unknown:
+        state.uncollected.pop(call.id, None)
+    _let_go(state, call)
+    if len(state.uncollected) > MOST_UNCOLLECTED:
+        oldest = next((each for each in state.uncollected.values() if each.phase == "settled"), call)
+        state.uncollected.pop(oldest.id, None)
 
 
 def _charge_tokens(state: State, agent: AgentState, usage: Usage) -> None:
@@ -345,8 +426,11 @@ def _settle(state: State, call: CallState, code: int | None, message: str | None
     )
     _assign(state, call, None)
     state.waiting.pop(call.id, None)
+    state.approved.pop(call.id, None)
     del call.agent.open_calls[call.id]
-    if call.agent.awaited and not call.agent.open_calls:
+    if call.agent.outside:
+        _hand_over_result(state, call)
+    elif call.agent.awaited and not call.agent.open_calls:
         _end_turn(state, call.agent)
 
 

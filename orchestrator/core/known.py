@@ -5,13 +5,13 @@ A run's own prompt and results are searched here. What its session's earlier run
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from counterfoil.agents.specs import KnownSpec, ToolSpec
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.core.words import Words
-from counterfoil.orchestrator.events import Target
+from counterfoil.orchestrator.events import RunRequested, Target, UserPrompted
 
 MOST_TRACED = 10
 """How many of a call's unknown targets are traced to where they first appeared."""
@@ -74,14 +74,24 @@ def _still_vouches(target: Target, need: KnownSpec, catalogue: Catalogue) -> boo
     return tool is not None and any(field.kind == need.kind for field in tool.vouches)
 
 
+class _Prompt(NamedTuple):
+    seq: int
+    text: str
+    own_texts: Sequence[str]
+    own_words: Words
+
+    @classmethod
+    def of(cls, seq: int, event: RunRequested | UserPrompted) -> "_Prompt":
+        own_texts = [event.prompt] if event.own_words is None else event.own_words
+        return cls(seq, event.prompt, own_texts, Words(own_texts))
+
+
 class Sources:
     """Where one run has met values, under one catalogue. It follows the run as results come in."""
 
     def __init__(self, state: State, catalogue: Catalogue) -> None:
-        request = state.request
-        self.catalogue, self._prompt, self._results = catalogue, request.prompt, state.results
-        self._own_words = Words([request.prompt] if request.own_words is None else request.own_words)
-        self._own_texts = request.own_words
+        self.catalogue, self._results, self._later_prompts = catalogue, state.results, state.prompts
+        self._prompts = [_Prompt.of(1, state.request)]
         self._vouched: dict[tuple[str, str], tuple[int, str]] = {}
         """By kind and value: the first event that vouched for it, and its tool."""
         self._results_read = 0
@@ -90,9 +100,14 @@ class Sources:
         self._read_new_results()
         if found := self._vouched.get((need.kind, target.value)):
             return _found(target, "field", *found, known=True)
-        if need.prompt and target.value in self._own_words:
-            return _found(target, "prompt", 1, known=True)
+        for prompt in self._all_prompts() if need.prompt else ():
+            if target.value in prompt.own_words:
+                return _found(target, "prompt", prompt.seq, known=True)
         return None
+
+    def _all_prompts(self) -> list[_Prompt]:
+        self._prompts += [_Prompt.of(*later) for later in self._later_prompts[len(self._prompts) - 1 :]]
+        return self._prompts
 
     def _read_new_results(self) -> None:
         for seq, call, returned in self._results[self._results_read :]:
@@ -112,9 +127,10 @@ class Sources:
         value = target.value
         if not value.strip():
             return None
-        if value in self._prompt:
-            own = self._own_texts is None or any(value in text for text in self._own_texts)
-            return _found(target, "prompt" if own else "quoted", 1)
+        for prompt in self._all_prompts():
+            if value in prompt.text:
+                own = any(value in text for text in prompt.own_texts)
+                return _found(target, "prompt" if own else "quoted", prompt.seq)
         escaped = json.dumps(value, ensure_ascii=False)[1:-1]
         for seq, call, _ in self._results:
             if call.result and escaped in call.result.content:

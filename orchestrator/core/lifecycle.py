@@ -24,7 +24,7 @@ def on_requested(state: State, event: ev.Input, facts: Facts) -> Decisions:
         yield ev.RunEnded(status="failed", reason="forbidden", message=message)
 
 
-def on_started(state: State, event: ev.RunStarted, facts: Facts) -> Decisions:
+def on_started(state: State, event: ev.Input, facts: Facts) -> Decisions:
     yield from on_requested(state, event, facts)  # again, since the run may have queued for long
     if state.ending:
         return
@@ -40,6 +40,11 @@ def on_started(state: State, event: ev.RunStarted, facts: Facts) -> Decisions:
 def on_resumed(state: State, event: ev.RunResumed, facts: Facts) -> Decisions:
     if state.expiring and state.idle_seconds > 0:
         yield ev.DeadlinesShifted(seconds=state.idle_seconds)
+    yield from apply_changed_code(state, facts, driver_lost=True)
+
+
+def apply_changed_code(state: State, facts: Facts, *, driver_lost: bool) -> Decisions:
+    """With `driver_lost`, every running call is interrupted, and not only one whose tool has changed."""
     for agent in state.agents.values():
         if not agent.ending and agent.name not in facts.catalogue.agents:
             yield from stop(state, agent, "agent_changed", f"{agent.name} no longer exists.", facts)
@@ -47,7 +52,8 @@ def on_resumed(state: State, event: ev.RunResumed, facts: Facts) -> Decisions:
     for call in calls:
         changed = _has_changed(state, call.tool, facts)
         if call.phase == "running":
-            yield interrupt(call, facts, retry=not changed)
+            if driver_lost or changed:
+                yield interrupt(call, facts, retry=not changed)
         elif changed:
             rule = "the tool has changed since the call was made"
             yield deny(state, call, Refusal("tool_changed", rule, hint=rule), facts)
@@ -98,6 +104,10 @@ def expire(state: State, facts: Facts) -> Decisions:
         if (call.expires_at or 0) <= state.now:
             rule = "nobody approved it in time"
             yield deny(state, call, Refusal("approval_expired", rule, hint=rule), facts)
+    for call in tuple(state.approved.values()):
+        if (call.expires_at or 0) <= state.now:
+            rule = "it was approved, and not repeated in time"
+            yield deny(state, call, Refusal("approval_expired", rule, hint=rule), facts)
 
 
 def conclude(state: State) -> Decisions:
@@ -112,5 +122,5 @@ def conclude(state: State) -> Decisions:
             yield ev.RunEnded(status="cancelled", reason=ending.reason, message=ending.message)
         else:
             yield ev.RunEnded(status="failed", reason=ending.reason, message=ending.message)
-    elif not state.jobs and not state.ready and state.status != "waiting":
+    elif not state.jobs and not state.ready and state.status not in ("waiting", "open"):
         yield ev.RunWaiting()

@@ -101,6 +101,10 @@ def sub_agent_allowed(case: Case) -> Refusal | None:
     state, facts, parent, name = case.state, case.facts, case.agent, (case.arguments or {})["agent"]
     if name not in facts.catalogue.agents[parent.name].delegates:
         refusal: Refusal | None = Refusal("unknown_agent", f"{parent.name} has no sub-agent {name}")
+    elif not facts.catalogue.agents[name].has_model and not (case.call and case.call.outside):
+        return Refusal(
+            "unknown_agent", f"{name} has no model, so only `gate.delegate` can start it", hidden="agent"
+        )
     else:
         spec = facts.catalogue.agents[name]
         refusal = agent_refusal(state, spec, facts, case.answers.lookups, case.questions)

@@ -93,7 +93,8 @@ def definitions(state: State, agent: AgentState, catalogue: Catalogue) -> tuple[
         else catalogue.definitions[name]
         for name in offer.tools
     )
-    return (*tools, _delegate(state, offer.delegates, catalogue)) if offer.delegates else tools
+    delegates = {name: held for name, held in offer.delegates.items() if catalogue.agents[name].has_model}
+    return (*tools, _delegate(state, delegates, catalogue)) if delegates else tools
 
 
 def _narrowed(tool: ToolSpec, constraints: Mapping[str, Constraint]) -> ToolDefinition:

@@ -1,5 +1,6 @@
 """A run's state. Only `evolve` changes it."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -13,7 +14,7 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.rules import Rules
 from counterfoil.orchestrator.quota import Spending
 
-Status = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
+Status = Literal["queued", "running", "waiting", "open", "completed", "failed", "cancelled"]
 T = TypeVar("T")
 ROOT = "g1"
 _NO_USAGE = Usage()
@@ -46,6 +47,8 @@ class AgentState:
     """The calls that started in its subtree. Ids, so that a finished run is freed without the collector."""
     output: Any = None
     ending: ev.AgentEnded | None = None
+    outside: bool = False
+    """It works in another program, through a gate, and has no turns or messages here."""
 
     @property
     def name(self) -> str:
@@ -84,6 +87,27 @@ class CallState:
     unknown: bool = False
     """It may have had its effect, and nobody heard."""
     result: Message | None = None
+    # Of a call that an outside agent opened:
+    key: str | None = None
+    digest: str = ""
+    holder: str | None = None
+    outside: bool = False
+    """It delegates to another outside agent."""
+
+    @property
+    def outside_call(self) -> "CallState":
+        """In a gate: the outside agent's call that this one is, or that it serves."""
+        call = self
+        while not call.agent.outside and call.agent.call:
+            call = call.agent.call
+        return call
+
+    def with_those_below(self) -> Iterator["CallState"]:
+        """This call and, if it delegates to one of our own agents, the open calls under it."""
+        yield self
+        if self.child and not self.child.outside:
+            for call in self.child.open_calls.values():
+                yield from call.with_those_below()
 
     @property
     def sent(self) -> dict[str, Any]:
@@ -151,6 +175,18 @@ class State:
     """What tools have returned, each with its event's position."""
     usage: Usage = _NO_USAGE
     ending: ev.RunEnded | None = None
+    prompts: list[tuple[int, ev.UserPrompted]] = field(default_factory=list)
+    """A gate's later ones, each with its event's position."""
+    opened_calls: int = 0
+    """By a gate's outside agents."""
+    keys: dict[tuple[str, str], CallState] = field(default_factory=dict)
+    """By grant and key."""
+    held: dict[str, CallState] = field(default_factory=dict)
+    """By holder."""
+    approved: dict[str, CallState] = field(default_factory=dict)
+    """A gate's calls that have their approval, and lapse unless their callers repeat them."""
+    uncollected: dict[str, CallState] = field(default_factory=dict)
+    """A gate's calls with no key whose callers have not had their results."""
     _caches: dict[Hashable, Any] = field(default_factory=dict)
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -173,12 +209,21 @@ class State:
             return False
         return self.user is not None and self.user.has(permission)
 
+    def outside_call_of(self, job: Job) -> CallState:
+        call = self.calls[job.subject] if job.kind == "call" else self.agents[job.subject].call
+        assert call
+        return call.outside_call
+
+    def seconds_to_deadline(self, now: float) -> float:
+        deadlines = [call.expires_at for call in (*self.waiting.values(), *self.approved.values())]
+        if self.status in ("running", "open"):
+            deadlines += [agent.grant.expires_at for agent in self.expiring.values()]
+        return min((deadline - now for deadline in deadlines if deadline is not None), default=math.inf)
+
     def overdue(self, now: float) -> bool:
         """Whether the passing of time alone calls for a decision."""
-        deadlines = [call.expires_at for call in self.waiting.values()]
-        if self.status == "running":
-            deadlines += [agent.grant.expires_at for agent in self.expiring.values()]
-        return any(deadline is not None and deadline <= now for deadline in deadlines)
+        return self.seconds_to_deadline(now) <= 0
 
     def can_move(self, now: float) -> bool:
-        return self.status in ("queued", "running") or self.overdue(now)
+        """With a driver. A gate moves only when its callers ask."""
+        return not self.request.gate and (self.status in ("queued", "running") or self.overdue(now))

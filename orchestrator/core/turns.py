@@ -22,10 +22,14 @@ def take_turn(state: State, agent: AgentState, facts: Facts) -> Decisions:
     elif quota := out_of_tokens(state, agent, facts.catalogue):
         yield from stop(state, agent, "quota", f"The model tokens of {quota} are spent.", facts)
     else:
-        tools, delegates = offer(state, agent, facts)
-        if not agent.offer or (agent.offer.tools, agent.offer.delegates) != (tools, delegates):
-            yield ev.ToolsOffered(grant=agent.grant.id, tools=tools, delegates=delegates)
+        yield from filter_tools(state, agent, facts)
         yield ev.ModelRequested(grant=agent.grant.id, history=agent.history)
+
+
+def filter_tools(state: State, agent: AgentState, facts: Facts) -> Decisions:
+    tools, delegates = offer(state, agent, facts)
+    if not agent.offer or (agent.offer.tools, agent.offer.delegates) != (tools, delegates):
+        yield ev.ToolsOffered(grant=agent.grant.id, tools=tools, delegates=delegates)
 
 
 def _has_spent_its_tokens(agent: AgentState) -> bool:
@@ -90,13 +94,7 @@ def stop(
     state: State, agent: AgentState, reason: str, message: str, facts: Facts, *, unusable_prompt: bool = False
 ) -> Decisions:
     """End an agent and its subtree, leaving every call with exactly one result."""
-    for call in tuple(agent.open_calls.values()):
-        if call.child:
-            yield from stop(state, call.child, reason, message, facts)
-        elif call.phase == "running":
-            yield interrupt(call, facts, retry=False)
-        else:
-            yield deny(state, call, Refusal(reason, message, hint="the agent was stopped"), facts)
+    yield from stop_calls(state, agent, reason, message, facts)
     has_history = agent.parent is None and state.request.session is not None
     yield ev.AgentEnded(
         grant=agent.grant.id,
@@ -105,3 +103,13 @@ def stop(
         message=message,
         withdrawn=unusable_prompt and has_history and state.rules.withdraws_unusable_prompts,
     )
+
+
+def stop_calls(state: State, agent: AgentState, reason: str, message: str, facts: Facts) -> Decisions:
+    for call in tuple(agent.open_calls.values()):
+        if call.child:
+            yield from stop(state, call.child, reason, message, facts)
+        elif call.phase == "running":
+            yield interrupt(call, facts, retry=False)
+        else:
+            yield deny(state, call, Refusal(reason, message, hint="the agent was stopped"), facts)

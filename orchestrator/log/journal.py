@@ -91,13 +91,16 @@ class Journal:
         if self._entries:
             events, head = await self.log.streams.read(self.stream, trusted=self._trusted)
             self.state, self.events = begin(opening(self.state.id, events)), Events()
-            self._entries, self._labels, self.unsaved_bytes = [], {}, 0
-            self._bill.forget_unsaved()
+            self._forget_unsaved()
         else:
             events, head = await self.log.streams.read(self.stream, self.head, trusted=self._trusted)
         for event in events:  # with no pause, since other tasks read this state
             self._absorb(event)
         await self._arrive_at(head)
+
+    def _forget_unsaved(self) -> None:
+        self._entries, self._labels, self.unsaved_bytes = [], {}, 0
+        self._bill.forget_unsaved()
 
     def _absorb(self, event: ev.Event) -> None:
         self.events.items.append(event)
@@ -117,7 +120,7 @@ class Journal:
             await self._bill.refresh(catalogue)
 
     def _catalogue_for(self, draft: ev.Input) -> Catalogue:
-        if isinstance(draft, ev.RunStarted | ev.RunResumed):
+        if isinstance(draft, ev.RunStarted | ev.RunResumed | ev.GateOpened):
             return self.log.catalogues[draft.catalogue]
         return self.catalogue
 

@@ -7,6 +7,10 @@ from counterfoil.orchestrator.core.state import State
 Labels = tuple[tuple[str, str], ...]
 
 
+def key_label(run_id: str, grant: str, key: str) -> tuple[str, str]:
+    return "key", f"{run_id} {grant} {key}"
+
+
 def labels(event: ev.Event, state: State) -> tuple[Labels, Labels]:
     """The labels of an event that `state` already holds, and those that it adds to its run."""
     if isinstance(event, ev.CallAllowed | ev.CallDenied):
@@ -19,6 +23,8 @@ def labels(event: ev.Event, state: State) -> tuple[Labels, Labels]:
         return own, (tool, ("had", "denial"), *unknown)
     if isinstance(event, ev.CallInterrupted | ev.CallReturned) and state.calls[event.call].unknown:
         return (), (("had", "unknown"),)
+    if isinstance(event, ev.CallOpened) and event.key is not None:
+        return (key_label(state.id, event.grant, event.key),), ()
     if isinstance(event, ev.ApprovalRequested):
         return (), (("had", "approval"),)
     if isinstance(event, ev.GrantIssued) and event.call:
@@ -29,6 +35,7 @@ def labels(event: ev.Event, state: State) -> tuple[Labels, Labels]:
             "agent": event.agent,
             "user": event.user and event.user.id,
             "session": event.session,
+            "client": event.client,
         }
         return (), tuple((key, value) for key, value in facts.items() if value)
     return (), ()

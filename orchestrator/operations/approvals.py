@@ -169,7 +169,7 @@ async def _candidates(log: Log, tenant: str | None, first: StreamInfo | None) ->
     labels = [("had", "approval")] if tenant is None else [("had", "approval"), ("tenant", tenant)]
     since, before, newest_first = first.created_at if first else None, None, []
     while page := await log.store.streams(
-        RUNS, labels=labels, states=UNFINISHED, since=since, before=before, limit=IDS_PER_QUERY
+        RUNS, labels=labels, states=(*UNFINISHED, "open"), since=since, before=before, limit=IDS_PER_QUERY
     ):
         for info in page:
             if first is None or (info.created_at, info.cursor) >= (first.created_at, first.cursor):

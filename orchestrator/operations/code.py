@@ -51,7 +51,11 @@ async def _instructions(recording: Recording, code: Code) -> dict[str, str]:
     functions = {name for name, spec in code.catalogue.agents.items() if spec.instructions is None}
     walk, found, context = Walk(recording), {}, recording.request.context
     for event in walk if functions else ():
-        if isinstance(event, ev.GrantIssued) and event.grant.agent in functions:
+        if (
+            isinstance(event, ev.GrantIssued)
+            and event.grant.agent in functions
+            and not _is_outside(walk, event)
+        ):
             instruct = code.toolkit.agents[event.grant.agent].instruct
             try:
                 async with asyncio.timeout(code.catalogue.limits.host_seconds):
@@ -60,6 +64,11 @@ async def _instructions(recording: Recording, code: Code) -> dict[str, str]:
                 text = f"(the instructions function failed: {error!r})"
             found[event.grant.id] = text
     return found
+
+
+def _is_outside(walk: Walk, event: ev.GrantIssued) -> bool:
+    """An outside agent has instructions of its own."""
+    return walk.state.calls[event.call].outside if event.call else walk.state.request.gate
 
 
 class _Consulted(Snapshot):

@@ -28,7 +28,7 @@ _VERDICTS = {
 _UNAPPROVED = ("rejected", "approval_expired")
 _OVERTAKEN = (
     *_UNAPPROVED,
-    *("revoked", "cancelled", "expired", "agent_changed", "tool_changed"),
+    *("revoked", "cancelled", "expired", "finished", "agent_changed", "tool_changed"),
     *("refusal", "truncated", "limit"),  # of the reply that held the call
 )
 """The reasons for which a call can be denied without being judged."""

@@ -87,7 +87,7 @@ class Recording:
 
 
 def catalogues_of(events: list[ev.Event]) -> list[str]:
-    drivers = ev.RunRequested, ev.RunStarted, ev.RunResumed
+    drivers = ev.RunRequested, ev.RunStarted, ev.RunResumed, ev.GateOpened
     return list(dict.fromkeys(event.catalogue for event in events if isinstance(event, drivers)))
 
 

@@ -18,10 +18,11 @@ from counterfoil.orchestrator.core.delegation import root_grant
 from counterfoil.orchestrator.core.evolve import evolve
 from counterfoil.orchestrator.core.facts import Answers, FilterAnswers
 from counterfoil.orchestrator.core.judge import judge, judge_approver, judge_entry
+from counterfoil.orchestrator.core.outside import open_outside_call
 from counterfoil.orchestrator.core.quotas import counting, covers
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState
 from counterfoil.orchestrator.core.trace import Refusal
-from counterfoil.orchestrator.core.turns import on_replied, take_turn
+from counterfoil.orchestrator.core.turns import filter_tools, on_replied, take_turn
 from counterfoil.orchestrator.log.sent import freeze_delegation, parse
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.recording import Recording, Walk
@@ -112,6 +113,11 @@ class Retrial:
                 case ev.ModelReplied():
                     walk.fold(event)
                     self._open_calls(event)
+                case ev.CallOpened():
+                    walk.fold(event)
+                    self._open_outside_call(state.calls[event.call])
+                case ev.ToolsOffered() if offer := self._outside_offer(event.grant):
+                    walk.fold(offer)
                 case ev.RunResumed():  # today's grants may have deadlines where the recorded had none
                     walk.fold(event)
                     evolve(state, ev.DeadlinesShifted(seconds=max(0, state.idle_seconds)))
@@ -176,7 +182,8 @@ class Retrial:
     def _filter(self, agent: AgentState, guessing: _Guessing) -> ev.Decision:
         """The filter's result, or the agent's end."""
         agent.offer = None  # so that the turn begins with one of those
-        return next(take_turn(self._state, agent, replace(self.walk.facts, filter_answers=guessing)))
+        decide = filter_tools if agent.outside else take_turn
+        return next(decide(self._state, agent, replace(self.walk.facts, filter_answers=guessing)))
 
     def _offer(self, agent: AgentState) -> None:
         if self._inherited(agent, "denied"):
@@ -201,11 +208,29 @@ class Retrial:
             if isinstance(decision, ev.CallDenied):
                 self._settled[decision.call] = _outcome(decision)
 
+    def _outside_offer(self, grant: str) -> ev.ToolsOffered | None:
+        """It was derived anew when the agent's call opened, and the recorded one must not replace it."""
+        agent = self._state.agents[grant]
+        return agent.offer if agent.outside else None
+
+    def _open_outside_call(self, call: CallState) -> None:
+        if self._inherited(call.agent, "denied") or call.agent.ending:
+            return
+        self._offer(call.agent)
+        facts = replace(self.walk.facts, filter_answers=_Guessing(related=True))
+        for decision in open_outside_call(self._state, call, facts):
+            if isinstance(decision, ev.CallDenied):
+                self._settled[call.id] = _outcome(decision)
+
     def _call(self, call: CallState, event: ev.Decision) -> Judged:
         cause, before, arguments = self.walk.cause, _outcome(event), call.shown_arguments
         prepared = cause if isinstance(cause, ev.CallPrepared) and cause.call == call.id else None
-        on_its_merits = not prepared.unanswered if prepared else isinstance(cause, ev.ModelReplied)
-        if not on_its_merits or before.reason in ("expired", "token"):  # no change could have saved it
+        on_its_merits = (
+            not prepared.unanswered if prepared else isinstance(cause, ev.ModelReplied | ev.CallOpened)
+        )
+        if (
+            not on_its_merits or call.agent.ending or before.reason in ("expired", "token")
+        ):  # no change could have saved it
             return Judged(call, arguments, before, before)
         derived: list[ev.Decision | None] = []
 

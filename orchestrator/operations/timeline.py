@@ -58,6 +58,10 @@ def spelled(call: CallState) -> str:
 
 def _of_call(event: ev.Event, call: CallState) -> tuple[Tone, str, str] | None:
     match event:
+        case ev.CallOpened():
+            return "model", "call asked", spelled(call)
+        case ev.CallClaimed():
+            return "plain", "call repeated", spelled(call)
         case ev.CallPrepared():
             return "routine", "prepared", event.problem or spelled(call)
         case ev.CallAllowed():
@@ -127,6 +131,11 @@ def _of_run(event: ev.Event, state: State) -> tuple[Tone, str, str]:
     match event:
         case ev.RunRequested():
             return "plain", "requested", event.prompt
+        case ev.UserPrompted():
+            return "plain", "prompted", event.prompt
+        case ev.GateOpened():
+            lost = f", without {', '.join(event.withheld)}" if event.withheld else ""
+            return "plain", "gate opened", f"by {state.request.client or 'an outside agent'}{lost}"
         case ev.RunStarted():
             return "routine", "started", f"at turn {event.turn} of its session" if event.turn else ""
         case ev.RunResumed():
@@ -166,6 +175,7 @@ def summary(state: State) -> dict[str, Any]:
         "session": request.session,
         "agent": request.agent,
         "trial": request.trial,
+        "client": request.client,
         "status": state.status,
         "reason": state.ending and state.ending.reason,
         "error": state.ending and state.ending.message,

@@ -74,7 +74,7 @@ async def about_call(
     elif target and not checks.agent_permission(state, target):
         if _has_lookup(state, target):
             fields["lookups"] = await look_up("agent", target.name, target.requires, {})
-        if target.instructions is None:
+        if target.instructions is None and not call.outside:
             context = services.context(state.request, user).context
             instruct = partial(services.instruct, target.name, user, context)
             fields["instructions"] = await services.host.ask(f"The instructions of {target.name}", instruct)

@@ -33,10 +33,12 @@ class Calling:
         self._services, self._host, self._toolkit = services, services.host, services.toolkit
         self._catalogue, self._limits = access.catalogue, access.catalogue.limits
         self._redact, self._threads = access.keys.redact, services.tool_threads
+        self.body_of: Callable[[CallState], Tool | None] = lambda call: None
+        """In a gate: the tool with its caller's function in it."""
 
     def slot(self, call: CallState) -> AbstractAsyncContextManager[object]:
         """A thread is waited for before the check, so that the check sees what happened meanwhile."""
-        tool = self._toolkit.tools.get(call.tool)
+        tool = self.body_of(call) or self._toolkit.tools.get(call.tool)
         return self._threads.slot(call.tool) if tool and tool.blocking else nullcontext()
 
     async def prepare(self, state: State, call: CallState) -> ev.CallPrepared:
@@ -67,7 +69,8 @@ class Calling:
 
     async def execute(self, state: State, call: CallState) -> ev.Input:
         """Only after the decision to allow it is durable."""
-        tool, tokens = self._toolkit.tools[call.tool], CallTokens(self._wallet, call, self._access)
+        tool = self.body_of(call) or self._toolkit.tools[call.tool]
+        tokens = CallTokens(self._wallet, call, self._access)
         if tool.blocking and not self._threads.has_room(call.tool):
             return self._without_thread(call)
         ctx = self._services.context(state.request, asking.current_user(state, self._catalogue))

@@ -24,7 +24,6 @@ class Driver:
     def __init__(self, services: Services, access: WriteAccess, journal: Journal, fence: ev.Fence) -> None:
         self.journal, self.fence = journal, fence
         self.publisher = Publisher(journal)
-        self._tools = access.catalogue.tools
         self._wake = asyncio.Event()
         self._spans = spans_for(services, journal, fence)
         self._tenure = Tenure(journal, fence)
@@ -125,7 +124,7 @@ class Driver:
         self._leaving = True
         self._inbox.keep_only(ev.CallReturned)
         while self._tools_may_go_on():
-            self._jobs.cancel(keep=self._is_allowed_write)
+            self._jobs.cancel(keep=self._jobs.is_allowed_write)
             if not self._jobs.executing:
                 return
             await self._wake.wait()
@@ -133,13 +132,6 @@ class Driver:
             self._inbox.keep_only(ev.CallReturned)
             with suppress(db.StoreError, CounterfoilError):  # what is in hand is kept for the next try
                 await self._save()
-
-    def _is_allowed_write(self, job: Job) -> bool:
-        call = self._jobs.executing.get(job)
-        if call is None or self._tools[call.tool].read_only:
-            return False
-        ending = self.journal.state.agents[call.agent.grant.id].ending
-        return ending is None or ending.reason not in ("revoked", "cancelled", "expired")
 
     async def _pause(self) -> None:
         """Keep what has already come back, and leave the run for another driver."""

@@ -57,7 +57,11 @@ class Intake(Generic[D]):
     async def admit(self, asked: RunRequest, listener: Listener | None = None) -> tuple[str, D | None]:
         """Record the request, and start its driver. There is none if the run id was known already."""
         outside_tools("start a run")
-        request = self._checked(asked)
+        request = self.checked(asked)
+        if not self._services.catalogue.agents[request.agent].has_model:
+            raise BadRequest(
+                f"Agent {request.agent!r} has no model to run it with. Give it model=, or use `app.open`."
+            )
         if request.session is None:
             return await self._admit(request, listener, chosen_id=asked.run_id is not None)
         session_lock = self._session_locks.setdefault(
@@ -82,7 +86,7 @@ class Intake(Generic[D]):
         if not task.cancelled() and not task.exception() and (drive := task.result()):
             self._dispatcher.abandon(drive)
 
-    def _checked(self, asked: RunRequest) -> ev.RunRequested:
+    def checked(self, asked: RunRequest) -> ev.RunRequested:
         catalogue, limits = self._services.catalogue, self._services.catalogue.limits
         agent = self._entry if asked.agent is None else asked.agent
         if agent not in catalogue.agents:
@@ -206,4 +210,5 @@ def _identity(request: ev.RunRequested) -> object:
         request.session,
         request.scope,
         request.trial,
+        request.gate,
     )

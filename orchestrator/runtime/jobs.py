@@ -47,8 +47,8 @@ class Jobs:
     ) -> None:
         self._services, self._access, self._journal = services, access, journal
         self._publisher, self._spans, self._report = publisher, spans, report
-        self._calling = Calling(services, access, wallet)
-        self._thinking: Thinking
+        self.calling = Calling(services, access, wallet)
+        self._thinking = Thinking(services, access, ())
         self._tasks: dict[Job | None, asyncio.Task[None]] = {}
         """The opening's is under None."""
         self._cancelled: set[asyncio.Task[None]] = set()
@@ -59,10 +59,11 @@ class Jobs:
     def open(self, opener: Opener) -> None:
         self._spawn(None, self._open, opener)
 
-    def start(self, kind: str | None = None) -> bool:
+    def start(self, kind: str | None = None, only: Callable[[Job], bool] | None = None) -> bool:
         """Start each job that has no task, or only those of one kind. Gives whether there was any."""
         state = self._journal.state
         new = [job for job in state.jobs if job not in self._tasks and kind in (None, job.kind)]
+        new = list(filter(only, new)) if only else new
         for job in new:
             work = {"think": self._think, "wait": self._wait, "call": self._call}[job.kind]
             self._spawn(job, work, job, state)
@@ -84,6 +85,14 @@ class Jobs:
             if task.cancel():
                 self._cancelled.add(task)
                 task.add_done_callback(self._cancelled.discard)
+
+    def is_allowed_write(self, job: Job) -> bool:
+        """Whether a tool is in the middle of a write that nobody has withdrawn the authority for."""
+        call = self.executing.get(job)
+        if call is None or self._access.catalogue.tools[call.tool].read_only:
+            return False
+        ending = self._journal.state.agents[call.agent.grant.id].ending
+        return ending is None or ending.reason not in ("revoked", "cancelled", "expired")
 
     async def cancel_all(self) -> None:
         self.cancel(keep=lambda job: False)
@@ -121,10 +130,10 @@ class Jobs:
         call = state.calls[job.subject]
         if self._spans:
             self._spans.enter(call.agent)
-        async with self._calling.slot(call):
-            prepared = await self._calling.prepare(state, call)
+        async with self.calling.slot(call):
+            prepared = await self.calling.prepare(state, call)
             allowed = self._awaiting_verdict[job] = asyncio.get_running_loop().create_future()
             self._report(prepared, job)
             call = await allowed  # if it is not allowed, this task is cancelled here
-            running = self._calling.execute(self._journal.state, call)
+            running = self.calling.execute(self._journal.state, call)
             return await (self._spans.execute_tool(call, running) if self._spans else running)

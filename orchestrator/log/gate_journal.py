@@ -1,0 +1,125 @@
+"""The journal of a gate, which may hold only the events since a summary."""
+
+from collections.abc import Collection, Sequence
+from typing import Self
+
+from counterfoil import store as db
+from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.summaries import restore, summarize
+from counterfoil.orchestrator.log.codec import Events, decode, encode
+from counterfoil.orchestrator.log.journal import Journal, checked_id, opening, require_known_rules
+from counterfoil.orchestrator.log.labels import key_label
+from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.log.streams import BrokenLog, check_chain
+
+SUMMARY_EVERY = 200
+"""Events. That is about 50 calls."""
+SUMMARY_BYTES = 128_000
+"""A larger summary is not written, and the gate is then read whole."""
+_SUMMARY_START = f'{{"type":"{ev.GateSummarized.type}"'.encode()
+
+
+class GateJournal(Journal):
+    first = 1
+    """The position of the first event that the state was folded from."""
+    keeps_all = False
+    """Once set, the state holds every call of the run."""
+    needed_calls: Collection[str] = ()
+    """The ids of the calls that the state has to hold in any case."""
+    _summarized_at = 0
+
+    @classmethod
+    async def load_recent(cls, log: Log, run_id: str) -> Self:
+        """At a cost that doesn't grow with the run, if it has a recent summary."""
+        stream = RUNS + checked_id(run_id)
+        skipped = (await log.store.head(stream)).seq - 2 * SUMMARY_EVERY
+        page = await log.store.read(stream, max(0, skipped))
+        starts = [n for n, record in enumerate(page.records) if n and record.body.startswith(_SUMMARY_START)]
+        if not starts:
+            return await cls.load(log, run_id)
+        before, records = page.records[starts[-1] - 1], page.records[starts[-1] :]
+        head = await check_chain(stream, records, db.Head(before.seq, before.hash))
+        await log.streams.check_seal(stream, page, head, trusted=True)
+        summary = decode(records[0].body)
+        assert isinstance(summary, ev.GateSummarized)
+        journal = cls(log, opening(run_id, [summary.request]))
+        if not journal._start_at(records[0].seq, [record.body for record in records]):
+            return await cls.load(log, run_id)
+        await journal._arrive_at(head)
+        return journal
+
+    def _start_at(self, seq: int, events: Sequence[ev.Event | bytes]) -> bool:
+        """Fold a summary and what follows it. False if that refers to a call which the summary left out."""
+        tail = Events(events)
+        summary = tail[0]
+        assert isinstance(summary, ev.GateSummarized)
+        require_known_rules(self.state.id, [ev.RulesChanged(rules=summary.rules)])
+        self.state, self.events = restore(summary, seq), Events([b""] * (seq - 1))
+        self.first = self._summarized_at = seq
+        try:
+            for event in tail:
+                self._absorb(event)
+        except BrokenLog:
+            return False
+        return all(id in self.state.calls for id in self.needed_calls)
+
+    async def catch_up(self) -> None:
+        """After a conflict it goes back to a summary that it had seen, so that it misses no new key."""
+        if self._entries and not self.keeps_all and (seq := self._last_saved_summary()):
+            saved = self.events.items[seq - 1 : self.head.seq]
+            news, head = await self.log.streams.read(self.stream, self.head, trusted=True)
+            self._forget_unsaved()
+            if self._start_at(seq, [*saved, *news]):
+                await self._arrive_at(head)
+                return
+            await self._read_whole()
+        elif self._entries or (self.keeps_all and self.first > 1):
+            await self._read_whole()
+        else:
+            try:
+                await super().catch_up()
+            except BrokenLog:
+                if self.first == 1:
+                    raise
+                await self._read_whole()
+
+    async def _read_whole(self) -> None:
+        self.head = db.EMPTY  # so that nothing can be committed if the read fails
+        whole = await Journal.load(self.log, self.state.id)
+        self._forget_unsaved()
+        self.state, self.events, self.head, self.first = whole.state, whole.events, whole.head, 1
+
+    def _last_saved_summary(self) -> int | None:
+        for seq in range(self.head.seq, max(self.first - 1, self.head.seq - 2 * SUMMARY_EVERY), -1):
+            item = self.events.items[seq - 1]
+            if (
+                item.startswith(_SUMMARY_START)
+                if isinstance(item, bytes)
+                else isinstance(item, ev.GateSummarized)
+            ):
+                return seq
+        return None
+
+    def _absorb(self, event: ev.Event) -> None:
+        super()._absorb(event)
+        if isinstance(event, ev.GateSummarized):
+            self._summarized_at = self.state.seq
+
+    def summarize_if_due(self, revision: int) -> None:
+        if self.state.seq - self._summarized_at < SUMMARY_EVERY:
+            return
+        self._summarized_at = self.state.seq
+        if (summary := summarize(self.state)) and len(body := encode(summary)) <= SUMMARY_BYTES:
+            stored = decode(body)  # which shares nothing with the state
+            assert isinstance(stored, ev.Input)
+            self.feed(stored, self.now(), revision)
+
+    async def may_have_dropped(self, grant: str, key: str) -> bool:
+        """Whether a key that the state lacks was used before the summary that the state began at."""
+        while (first := self.first) > 1 and (grant, key) not in self.state.keys:
+            if await self.log.store.find([key_label(self.state.id, grant, key)], limit=1):
+                return True
+            if self.first == first:
+                break
+        return False

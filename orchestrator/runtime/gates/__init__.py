@@ -1,0 +1,1 @@
+"""Gates: runs for agents that work in other programs."""

@@ -1,0 +1,42 @@
+"""Who holds a gate's call, and whether that process still lives."""
+
+import asyncio
+import itertools
+import secrets
+
+from counterfoil import store as db
+
+_LOCKS = "holder/"
+
+
+class Holders:
+    """A process has one lock for as long as it is open, so a call costs none of its own."""
+
+    def __init__(self, store: db.Store) -> None:
+        self._store, self._process = store, secrets.token_hex(6)
+        self._numbers = itertools.count(1)
+        self._lock: db.Lock | None = None
+        self._taking = asyncio.Lock()
+
+    async def announce(self) -> None:
+        """Before this process holds any call."""
+        async with self._taking:
+            while self._lock is None:
+                self._lock = await self._store.try_lock(_LOCKS + self._process)
+
+    def new(self) -> str:
+        return f"{self._process}/{next(self._numbers)}"
+
+    def is_here(self, holder: str) -> bool:
+        return holder.partition("/")[0] == self._process
+
+    async def has_died(self, holder: str) -> bool:
+        """Of a holder in another process."""
+        lock = await self._store.try_lock(_LOCKS + holder.partition("/")[0])
+        if lock:
+            await lock.release()
+        return lock is not None
+
+    async def close(self) -> None:
+        if self._lock:
+            await self._lock.release()
