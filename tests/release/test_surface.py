@@ -17,10 +17,12 @@ from counterfoil.orchestrator.cli import app as cli
 MODULES = "agents agents.mcp agents.models agents.testing credentials orchestrator relations store"
 # What one package needs of another's exported class, and constructors that only the library calls.
 INTERNAL = re.compile(
-    r"""agents\.(Agent\.(instruct\b|load_output|output_schema|parse_output) | Related\.spec | Tool[.(:])
+    r"""agents\.(Agent\.(instruct\b|load_output|output_schema|parse_output) | Related\.spec | Tool[.(:]
+      | ExternalTool\.)
     | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider | store\.Store\.in_state
     | relations\.(Graph\.(apply|at|plan) | Decision[(:])
-    | orchestrator\.(Event\.compact | (Call|Divergence|Flip|Relations|Replay|Run|Stream|Update|WhatIf)[(:])
+    | orchestrator\.(Event\.compact | Quota\.counter
+      | (Call|Divergence|Flip|Gate|Relations|Replay|Reply|Run|Stream|Update|WhatIf)[(:])
     """,
     re.VERBOSE,
 )

@@ -90,7 +90,7 @@ class Gate:
             raise Conflict(f"Run {self.run_id} has ended. Open a gate with another run_id.")
 
     async def finish(self, output: Any = None) -> Run:
-        """End this agent and those below it. Calls that wait are denied. The first agent's end is the run's."""
+        """End this agent and those below it, and deny their waiting calls. The first's end is the run's."""
         text = self._as_text({"grant": self.grant, "output": output})
         self._check_size(text, self._limits.max_reply_bytes, "An answer", "max_reply_bytes")
         if nests_deeper(output, self._limits.max_nesting):
