@@ -115,10 +115,11 @@ class Sources:
             if tool is None or not tool.vouches or returned.code is not None:
                 continue
             # A tool that writes often returns what it was given, and the model wrote that.
-            echoes = set() if tool.read_only else set(_texts_in(call.arguments))
+            given = [] if tool.read_only else list((call.arguments or {}).values())
+            echoes = {_tidied(text) for text in _texts_in(given)}
             for field in tool.vouches:
                 for value in _values_at(returned.result, field.path):
-                    if value.strip() and value not in echoes:
+                    if value.strip() and _tidied(value) not in echoes:
                         self._vouched.setdefault((field.kind, value), (seq, tool.name))
         self._results_read = len(self._results)
 
@@ -165,11 +166,18 @@ def _values_at(value: Any, path: Sequence[str]) -> Iterator[str]:
 
 
 def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping | list):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts_in(part)
+    if isinstance(value, Mapping):
+        yield from _texts_in([*value.keys(), *value.values()])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
     elif (text := _as_text(value)) is not None:
         yield text
+
+
+def _tidied(text: str) -> bytes:
+    """A tool may trim a value or change its case. As bytes, neither depends on the version of Unicode."""
+    return text.encode().strip().lower()
 
 
 def in_words(targets: Iterable[Target]) -> str:

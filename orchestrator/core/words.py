@@ -23,17 +23,21 @@ _LETTER = rf"[^{_SEPARATORS}{_UNSPACED}]"
 # What holds an address, a path or a number together. No part of `a.b@c.example` or `1,042.50` is a word.
 _JOINT = rf"[-.@+/\\%~=&?#!$*^|]++|(?<=[0-9])[,:](?=[0-9])|['\u2019](?!s(?!{_LETTER}|[@.+-]{_LETTER}))"
 _WORD = rf"{_LETTER}++(?:(?:{_JOINT}){_LETTER}++)*+"
-_PIECE = re.compile(rf"{_WORD}|.", re.DOTALL)
+# The start of `~/a` or `../a` is one piece, so that neither holds `/a`.
+_RELATIVE = r"(?:[~.]++/)++|[~.]++"
+_PIECE = re.compile(rf"{_WORD}|{_RELATIVE}|.", re.DOTALL)
 _HAS_WORD = re.compile(rf"[^{_SEPARATORS}]")
+_JSON_LINE = re.compile(r'^\{".*\}$', re.MULTILINE)
+_JSON_ESCAPE = re.compile(r'\\(?:(["\\])|u[0-9a-f]{4}|.)')
 _BETWEEN = "\ud800"
 """Half a surrogate pair, which no logged text can hold."""
 
 
 class Words:
-    """Some texts, each cut once into its words and the single characters between them."""
+    """Some texts, each cut once into its words and the pieces between them."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self._texts = list(texts)
+        self._texts = [_JSON_LINE.sub(_unescaped, text) for text in texts]
         self._cut: dict[int, tuple[frozenset[str], str]] = {}
 
     def __contains__(self, value: str) -> bool:
@@ -50,6 +54,11 @@ class Words:
             self._cut[number] = frozenset(pieces), _marked(pieces)
         distinct, marked = self._cut[number]
         return distinct.issuperset(wanted) and (len(wanted) == 1 or _marked(wanted) in marked)
+
+
+def _unescaped(line: re.Match[str]) -> str:
+    """A pydantic model in a prompt is a line of JSON. The `n` of its line breaks is no part of a word."""
+    return _JSON_ESCAPE.sub(lambda escape: escape[1] or "\n", line[0])
 
 
 def _marked(pieces: list[str]) -> str:

@@ -31,6 +31,10 @@ class Contact(BaseModel):
     note: str
 
 
+class Form(BaseModel):
+    text: str
+
+
 def unless(**conditions):
     return Approval("mail", allow_self=True, unless=conditions)
 
@@ -44,7 +48,12 @@ async def directory(name: str) -> list[Contact]:
 
 @tool(permission="mail")
 async def add_contact(email: str) -> Contact:
-    return Contact(id=8, email=email, note="")
+    return Contact(id=8, email=email.strip().lower(), note="")
+
+
+@tool(permission="mail")
+async def add_contacts(notes: dict[str, str]) -> list[Contact]:
+    return [Contact(id=9, email=email, note=note) for email, note in notes.items()]
 
 
 @tool(permission="mail", approval=unless(to=Known("email"), cc=Known("email"), sender=Known("email")))
@@ -55,7 +64,7 @@ async def send(to: list[str], cc: list[str] | None = None, sender: str = "") -> 
 async def tip(id: int, amount: int) -> None: ...
 
 
-TOOLS = [directory, add_contact, send, tip]
+TOOLS = [directory, add_contact, add_contacts, send, tip]
 LOOK_UP = call(directory, name="Bob")
 
 
@@ -78,6 +87,14 @@ async def outcome(serve, prompt, *turns, **options):
         ("Send Bob's file to Mary Ann.", "Bob", True),
         ("Send Bob's file to Mary Ann.", "Mary Ann", True),
         ("See https://www.ours.example.", "www.ours.example", True),
+        ("Clear ~/data, please...", "~/data", True),
+        ("Clear /srv/notes/.", "/srv/notes/", True),
+        (Form(text=f"Write to\n{BOB}"), BOB, True),
+        (["Hi.", Form(text=r"Open C:\new")], r"C:\new", True),
+        (Form(text=f"Write to:\n{BOB}"), f"n{BOB}", False),
+        ("Clear ~/data", "/data", False),
+        ("Clear ./etc", "/etc", False),
+        ("Clear ../../build", "../build", False),
         ("Mary Anne", "Mary Ann", False),
         (f"jim{BOB}", BOB, False),
         (f"jim.{BOB}", BOB, False),
@@ -120,6 +137,8 @@ async def test_a_field_vouches_for_its_kind_and_the_verdict_names_the_event(serv
         ("Hi.", [LOOK_UP, call(send, to=[BOB], cc=[EVE])], "in a result of directory"),
         ("Hi.", [call(directory, name="nobody"), call(send, to=[EVE])], "in a result of directory"),
         ("Hi.", [call(add_contact, email=EVE), call(send, to=[EVE])], "in a result of add_contact"),
+        ("Hi.", [call(add_contact, email=f" {EVE.upper()}"), call(send, to=[EVE])], "of add_contact"),
+        ("Hi.", [call(add_contacts, notes={EVE: "New."}), call(send, to=[EVE])], "of add_contacts"),
         ("Hi.", [LOOK_UP, call(send, to=["7"])], "is not a known email"),
         ("Hi.", [call(send, to=[EVE])], "it is in no prompt or result"),
         ("Hi.", [call(send, to=[])], "to is blank"),
