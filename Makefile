@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --dist worksteal -q
 
 unexport PYTHONDONTWRITEBYTECODE  # or every process that a test starts compiles the source again
 
-.PHONY: demo test test-long test-oldest lint bench constraints
+.PHONY: demo test test-long test-oldest lint bench bench-injection constraints
 
 demo: $(VENV)/installed
 	$(BIN)/counterfoil demo
@@ -40,6 +40,9 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed $(VENV)-peers/installed
 	$(BIN)/python -m benchmarks.compare --peers-python $(VENV)-peers/bin/python $(ARGS)
 
+bench-injection: $(VENV)-injection/installed
+	$(VENV)-injection/bin/python -m benchmarks.injection $(ARGS)
+
 constraints: $(VENV)/installed-dev
 	$(INSTALL) uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
@@ -60,4 +63,9 @@ $(VENV)/installed-dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 $(VENV)-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv $(VENV)-peers
 	$(VENV)-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+$(VENV)-injection/installed: benchmarks/injection.txt pyproject.toml $(CONSTRAINTS)
+	$(PYTHON) -m venv $(VENV)-injection
+	$(VENV)-injection/bin/python -m pip install --quiet --constraint $(CONSTRAINTS) --requirement $< --editable .
 	touch $@
