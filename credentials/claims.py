@@ -47,6 +47,8 @@ class Claims(Stored):
     iss: str
     aud: str
     sub: str | None = omitted(None)
+    """The user, if the run has one."""
+    client_id: str | None = omitted(None)
     tenant: str | None = omitted(None)
     act: Actor
     scope: str = omitted("")
@@ -88,6 +90,13 @@ class Claims(Stored):
         return next((detail for detail in self.authorization_details if tool in detail.actions), None)
 
 
+def client_id(issuer: str, actor: Actor) -> str:
+    """Names the run's entry agent. No user's id holds a "#", so it can't be taken for one."""
+    while actor.act:
+        actor = actor.act
+    return f"{issuer}#{actor.sub}"
+
+
 def scope_text(permissions: Iterable[str]) -> str:
     """Escapes what it must: a permission with a space in it would otherwise be read as two."""
     return " ".join(_NOT_IN_SCOPE.sub(lambda found: quote(found[0]), p) for p in sorted(permissions))
@@ -112,6 +121,13 @@ def plain(value: object) -> Any:
         raise ValueError("not JSON data") from None
 
 
+def encode(claims: Claims) -> bytes:
+    """A token's payload. RFC 9068 requires a subject, and where there is no user that is the client."""
+    if claims.sub is None:
+        claims = claims.model_copy(update={"sub": claims.client_id})
+    return claims.model_dump_json().encode()
+
+
 def decode(text: object, keys: Keys) -> Claims:
     """The claims of a token that a key of the ring signed. An unknown key raises UnknownKey."""
     import jwt
@@ -131,10 +147,11 @@ def decode(text: object, keys: Keys) -> Claims:
     except jwt.PyJWTError:
         raise TokenError('not a well-formed token: pass its text alone, without "Bearer "') from None
     try:
-        return Claims.model_validate_json(payload)
+        claims = Claims.model_validate_json(payload)
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"])) or "payload"
         raise TokenError(f"the token's {show(where)} is missing or malformed") from None
+    return claims.model_copy(update={"sub": None}) if claims.sub == claims.client_id else claims
 
 
 def check(claims: Claims, *, issuer: str, audience: str, now: float) -> None:

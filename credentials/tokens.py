@@ -11,8 +11,10 @@ from counterfoil.credentials.claims import (
     Claims,
     Detail,
     check,
+    client_id,
     decode,
     digest,
+    encode,
     plain,
     scope_text,
     unknown_key,
@@ -187,9 +189,14 @@ class Issuer:
         # allows, is both after now and not after the end.
         exp = math.floor(end) if math.floor(end) > now else end
         claims = Claims(
-            iss=self.issuer, iat=math.floor(now), exp=exp, jti=secrets.token_urlsafe(12), **fields
+            iss=self.issuer,
+            client_id=client_id(self.issuer, fields["act"]),
+            iat=math.floor(now),
+            exp=exp,
+            jti=secrets.token_urlsafe(12),
+            **fields,
         )
-        token = Token(self.keys._signer().sign_jwt(claims.model_dump_json().encode()), claims)
+        token = Token(self.keys._signer().sign_jwt(encode(claims)), claims)
         token._checked_by = self._mark
         return token
 

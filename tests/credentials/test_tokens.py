@@ -99,6 +99,7 @@ def test_an_independent_library_verifies_our_tokens():
         "iss": "counterfoil",
         "aud": "payments",
         "sub": "user:ann",
+        "client_id": "counterfoil#supervisor",
         "tenant": "north",
         "act": {"sub": "clerk", "act": {"sub": "supervisor"}},
         "scope": "refund",
@@ -111,6 +112,30 @@ def test_an_independent_library_verifies_our_tokens():
         "exp": 1_900_000_030,
         "jti": token.claims.jti,
     }
+
+
+@pytest.mark.parametrize("user", [None, Principal("supervisor")], ids=["no user", "named like the agent"])
+def test_every_token_has_the_claims_that_rfc_9068_requires(user):
+    root = ISSUER.mint(user, ROOT, task="t", permissions=["refund"], now=NOW)
+    clerk = ISSUER.exchange(root, CLERK, permissions=["refund"], now=NOW)
+    call = ISSUER.for_call(
+        clerk, audience="payments", call_id="c", tool="refund", arguments=ARGUMENTS, permission=None, now=NOW
+    )
+    for token in root, clerk, call:
+        signed = jwt.decode(token.text, KeySet.import_key_set(KEYS.jwks()), algorithms=["ES256"]).claims
+        assert {"iss", "exp", "aud", "sub", "client_id", "iat", "jti"} <= signed.keys()
+        assert signed["client_id"] == "counterfoil#supervisor"
+        assert signed["sub"] == ("supervisor" if user else "counterfoil#supervisor")
+        claims = Verifier(KEYS.jwks(), audience=token.claims.aud).verify(token.text, now=NOW)
+        assert (claims, claims.sub) == (token.claims, user and "supervisor")
+
+
+def test_a_token_from_before_client_id_still_verifies():
+    older = call_token().claims.model_dump_json(exclude={"client_id"})
+    header = {"alg": "ES256", "kid": KEYS.kid, "typ": "at+jwt"}
+    text = jws.serialize_compact(header, older, ECKey.import_key(KEYS._signer().pem()))
+    claims = Verifier(KEYS.jwks(), audience="payments").verify(text, tool="refund", now=NOW)
+    assert (claims.sub, claims.client_id) == ("user:ann", None)
 
 
 @pytest.mark.parametrize(
