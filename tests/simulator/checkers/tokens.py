@@ -43,7 +43,8 @@ class Tokens(Checker):
         effect, (_, payload, signature) = self.books.effects[fact.effect], fact.token.split(".")
         run, call = effect.run, effect.call
         claims = json.loads(base64.urlsafe_b64decode(payload + "=="))
-        mine = (claims.get("sub"), claims.get("tenant", "default"), claims["task"], claims["call"])
+        user = None if claims["sub"] == claims["client_id"] else claims["sub"]
+        mine = (user, claims.get("tenant", "default"), claims["task"], claims["call"])
         require(
             mine == (run.user, run.tenant, run.id, call.id), "Isolated", f"{call.id} got a token of {mine}"
         )
