@@ -17,9 +17,9 @@ from counterfoil.orchestrator.cli.sources import application
 from counterfoil.orchestrator.operations.words import count
 
 if TYPE_CHECKING:
-    from counterfoil.agents.specs import RelatedSpec
+    from counterfoil.agents.specs import KnownSpec, RelatedSpec, VouchSpec
     from counterfoil.credentials import Principal, Scope
-    from counterfoil.orchestrator import Orchestrator
+    from counterfoil.orchestrator import Orchestrator, Quota
     from counterfoil.orchestrator.catalogue import Catalogue
 
 commands = typer.Typer()
@@ -58,6 +58,8 @@ async def tools(
 
 def _catalogue_json(catalogue: Catalogue) -> dict[str, Any]:
     """`through` is an upper bound: it heeds the depth limit, and not the scopes on the way."""
+    from counterfoil.orchestrator.operations.unbounded import unbounded_callers
+
     tools = []
     for name, tool in sorted(catalogue.tools.items()):
         owners = [agent for agent, own in catalogue.own_tools.items() if name in own]
@@ -66,14 +68,15 @@ def _catalogue_json(catalogue: Catalogue) -> dict[str, Any]:
             for agent, reach in catalogue.reach.items()
             if 0 < reach.tools.get(name, 0) <= catalogue.max_depth
         ]
-        tools.append({**dict(tool), "agents": owners, "through": through})
+        unbounded = unbounded_callers(catalogue, tool)
+        tools.append({**dict(tool), "agents": owners, "through": through, "unbounded": unbounded})
     agents = []
     for name, agent in catalogue.agents.items():
         supervisors = [other.name for other in catalogue.agents.values() if name in other.delegates]
         agents.append(
             {key: value for key, value in agent if key != "instructions"} | {"supervisors": supervisors}
         )
-    return {"tools": tools, "agents": agents, "max_depth": catalogue.max_depth}
+    return {"tools": tools, "agents": agents, "max_depth": catalogue.max_depth, "quotas": catalogue.quotas}
 
 
 def _print_catalogue(found: Mapping[str, Any]) -> None:
@@ -92,7 +95,9 @@ def _print_catalogue(found: Mapping[str, Any]) -> None:
                 ("relation", _relations(tool["requires"]) or ["none"]),
                 ("approval", _approval(tool) or ([] if tool["read_only"] else ["none"])),
                 ("returns", _returns(tool)),
+                ("vouches", [_vouching(field) for field in tool["vouches"]]),
                 ("agents", [", ".join(tool["agents"]) + through]),
+                ("UNBOUNDED", _unbounded(tool)),
             ],
         )
     depth = count(found["max_depth"], "hop")
@@ -111,6 +116,12 @@ def _print_catalogue(found: Mapping[str, Any]) -> None:
                 ("entry", _direct_entry(agent)),
             ],
         )
+    say()
+    say(count(len(found["quotas"]), "quota"), "bold underline")
+    for quota in found["quotas"]:
+        _block(str(quota).removeprefix("the quota "), "", [("bounds", _budgets(quota))])
+    if names := [tool["name"] for tool in found["tools"] if tool["unbounded"]]:
+        _block(count(len(names), "unbounded write"), "", [("tools", [", ".join(names)])])
 
 
 async def _offers_json(app: Orchestrator, user: Principal) -> dict[str, Any]:
@@ -199,14 +210,32 @@ def _returns(tool: Mapping[str, Any]) -> list[str]:
     return fields or ["a plain value"]
 
 
+def _vouching(field: VouchSpec) -> str:
+    return f"{'.'.join(field.path) or 'the result'} is a known {field.kind}"
+
+
+def _unbounded(tool: Mapping[str, Any]) -> list[str]:
+    if not tool["unbounded"]:
+        return []
+    return [f"no approval, constraint or quota bounds it for {', '.join(tool['unbounded'])}"]
+
+
+def _known(argument: str, need: KnownSpec) -> str:
+    return f"{argument} is a known {need.kind}{'' if need.prompt else ' (from a field, not a prompt)'}"
+
+
 def _approval(tool: Mapping[str, Any]) -> list[str]:
     if (rule := tool["approval"]) is None:
         return []
     who = "anyone, the requester too," if rule.allow_self else "someone else"
+    conditions = [
+        *(_known(argument, need) for argument, need in rule.known.items()),
+        *_constraints(rule.unless),
+    ]
     return [
         f"by {who} with {rule.permission}",
         *(f"who is {need}" for need in _relations(rule.requires)),
-        *([f"unless {' and '.join(_constraints(rule.unless))}"] if rule.unless else []),
+        *([f"unless {' and '.join(conditions)}"] if conditions else []),
         f"within {str(timedelta(seconds=rule.expires_seconds)).removesuffix(', 0:00:00')}",
     ]
 
@@ -219,11 +248,20 @@ def _direct_entry(agent: Mapping[str, Any]) -> list[str]:
 
 
 def _scope(scope: Scope) -> list[str]:
-    budgets = {"s of life": scope.ttl, "further hops": scope.depth}
-    budgets |= {"calls": scope.max_calls, "model tokens": scope.max_tokens}
     return [
         *([] if scope.tools is None else [f"only {', '.join(scope.tools) or 'no tools'}"]),
         *_constraints(scope.arguments),
-        *(f"at most {most:.15g} {unit}" for unit, most in budgets.items() if most is not None),
-        *(f"{name} adds up to at most {total}" for name, total in scope.totals.items()),
+        *_at_most({"s of life": scope.ttl, "further hops": scope.depth}),
+        *_budgets(scope),
     ]
+
+
+def _budgets(holder: Scope | Quota) -> list[str]:
+    return [
+        *_at_most({"calls": holder.max_calls, "model tokens": holder.max_tokens}),
+        *(f"{name} adds up to at most {total}" for name, total in holder.totals.items()),
+    ]
+
+
+def _at_most(limits: Mapping[str, float | None]) -> list[str]:
+    return [f"at most {most:.15g} {unit}" for unit, most in limits.items() if most is not None]

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 
+from counterfoil.agents.specs import ToolSpec
 from counterfoil.credentials.grants import add, amount
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.checks import Case
@@ -52,11 +53,15 @@ def counts(quota: Quota, call: CallState) -> bool:
 
 def counting(catalogue: Catalogue, call: CallState) -> list[Quota]:
     """The quotas that bound this call."""
-    kinds = catalogue.kinds[call.tool]
-    bounding = (
-        q for q in catalogue.quotas if q.max_calls is not None or not kinds.keys().isdisjoint(q.totals)
-    )
-    return [quota for quota in bounding if counts(quota, call)]
+    tool = catalogue.tools[call.tool]
+    return [quota for quota in catalogue.quotas if bounds(quota, tool) and covers(quota, call.agent)]
+
+
+def bounds(quota: Quota, tool: ToolSpec) -> bool:
+    """Whether it limits the calls of a tool, when an agent that it covers makes them."""
+    if quota.tools is not None and tool.name not in quota.tools:
+        return False
+    return quota.max_calls is not None or any(name in tool.kinds for name in quota.totals)
 
 
 def cost_of(call: CallState, quotas: Iterable[Quota]) -> Spending:

@@ -1,8 +1,12 @@
-import pytest
+from datetime import timedelta
+from typing import Annotated
 
-from counterfoil.agents import Agent, Related, tool
+import pytest
+from pydantic import BaseModel
+
+from counterfoil.agents import Agent, Approval, Known, Related, Vouches, tool
 from counterfoil.credentials import Principal, Range, Scope
-from counterfoil.orchestrator import Orchestrator
+from counterfoil.orchestrator import Orchestrator, Quota
 from tests.operations.support import cli, contents, install
 from tests.world import ANNS_ORDERS, APPROVE, MODEL, QUERY, REFUND, SETTLE, Office, of_type, scripted
 
@@ -135,3 +139,54 @@ async def test_a_result_with_keys_that_no_type_lists_is_marked():
     app = install(Orchestrator(scripted("desk", [], tools=[prices, opening_hours])))
     assert (await cli("tools", app)).out.count("under any keys") == 1
     assert [item["open_keys"] for item in (await cli("tools", app, "--json")).json["tools"]] == [False, True]
+
+
+async def test_known_targets_vouching_fields_and_quotas_are_shown():
+    class Payee(BaseModel):
+        iban: Annotated[str, Vouches("account")]
+
+    @tool(public=True, read_only=True)
+    def payees() -> list[Payee]: ...
+
+    rule = Approval("pay", unless={"to": Known("account", prompt=False), "amount": Range(max=9)})
+
+    @tool(permission="pay", approval=rule)
+    def wire(to: str, amount: float) -> None: ...
+
+    quota = Quota(per="user", window=timedelta(days=1), tools=[wire], max_calls=3, totals={"amount": 50})
+    app = install(Orchestrator(scripted("desk", [], tools=[payees, wire]), quotas=[quota]))
+    page = " ".join((await cli("tools", app)).out.split())
+    assert "vouches iban is a known account" in page
+    assert "unless to is a known account (from a field, not a prompt) and amount is at most 9" in page
+    assert page.endswith(
+        "1 quota per user over 1 day on wire bounds at most 3 calls amount adds up to at most 50"
+    )
+    found = (await cli("tools", app, "--json")).json
+    assert found["tools"][0]["vouches"] == [{"path": ["iban"], "kind": "account"}]
+    assert found["tools"][1]["approval"]["known"] == {"to": {"kind": "account", "prompt": False}}
+    assert [Quota.model_validate(item) for item in found["quotas"]] == [quota]
+
+
+@pytest.mark.parametrize(
+    ("scope", "quota", "unbounded"),
+    [
+        (None, None, ["desk", "cashier"]),
+        (Scope(arguments={"amount": Range(max=5)}), None, ["cashier"]),  # it can be entered directly
+        (Scope(tools=["refund"]), None, ["cashier"]),
+        (Scope(arguments={"refund.amount": Range(max=5)}, max_calls=1), None, ["desk", "cashier"]),
+        (None, {"totals": {"amount": 5}}, []),
+        (None, {"agent": "cashier", "max_calls": 5}, ["desk"]),
+        (None, {"tools": ["refund"], "max_calls": 5}, ["desk", "cashier"]),
+        (None, {"max_tokens": 5}, ["desk", "cashier"]),
+    ],
+)
+async def test_a_write_that_nothing_bounds_is_flagged(scope, quota, unbounded):
+    office = Office()
+    cashier = scripted("cashier", [], tools=[office.settle])
+    desk = scripted("desk", [], tools=office.tools, delegates=[cashier], scope=scope)
+    app = install(Orchestrator(desk, quotas=[Quota(per="run", **quota)] if quota else []))
+    found = {item["name"]: item["unbounded"] for item in (await cli("tools", app, "--json")).json["tools"]}
+    assert found == {GET: [], LATEST: [], "refund": [], office.settle.name: unbounded}
+    page = " ".join((await cli("tools", app)).out.split())
+    flag = f"UNBOUNDED no approval, constraint or quota bounds it for {', '.join(unbounded)}"
+    assert page.count(flag) == page.count(f"1 unbounded write tools {office.settle.name}") == bool(unbounded)
