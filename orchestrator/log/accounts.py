@@ -24,7 +24,10 @@ from counterfoil.orchestrator.log.streams import BrokenLog, Streams
 from counterfoil.orchestrator.quota import NOTHING, Quota, Spending
 
 SUMMARY_EVERY = 64
-"""Every so many charges, one also sums up those before it, so that a reader need go back no further."""
+"""Every so many charges, one also sums up those before it, so that a reader need go back no further.
+
+Readers compute where the last summary is, so this is part of the stored format.
+"""
 SLICES = 64
 """A summary of more charges than this merges those in one slice of the window, at the time of the last."""
 
@@ -35,7 +38,7 @@ class Account:
     """One user's or tenant's spending under one counter. All the runs of a process share it."""
 
     def __init__(self, streams: Streams, name: str, quota: Quota) -> None:
-        self.name, self.lock = name, asyncio.Lock()
+        self.name, self.writing, self._reading = name, asyncio.Lock(), asyncio.Lock()
         self._streams, self._head = streams, db.EMPTY
         self._window = quota.window.total_seconds() if quota.window else None
         self._charges: deque[Charge] = deque()
@@ -52,21 +55,26 @@ class Account:
 
     async def refresh(self, *, trusted: bool = True) -> None:
         """Catch up with every charge that has been committed, in any process."""
-        while True:
-            known = self._head
-            newest = await self._streams.store.head(self.name)
-            if newest == known:
-                return
-            last_summary = newest.seq - newest.seq % SUMMARY_EVERY
-            if last_summary > known.seq:
-                events, head = await self._streams.read_from(self.name, last_summary, trusted=trusted)
-            elif self._head == known:
-                events, head = await self._streams.read(self.name, known, trusted=trusted)
-            else:
-                continue
-            if self._head == known:  # or another task has moved it meanwhile
-                self._take(events, head)
-                return
+        known = self._head
+        newest = await self._streams.store.head(self.name)
+        if newest.seq <= known.seq and newest != known:
+            raise BrokenLog(self.name, newest.seq, "it was rewritten or cut since this process read it")
+        while self._head.seq < newest.seq:
+            async with self._reading:  # so that the runs of a process share one read
+                await self._read_up_to(newest.seq, trusted=trusted)
+
+    async def _read_up_to(self, seq: int, *, trusted: bool) -> None:
+        known, last_summary = self._head, seq - seq % SUMMARY_EVERY
+        if known.seq >= seq:
+            return
+        if last_summary > known.seq:
+            events, head = await self._streams.read_from(self.name, last_summary, trusted=trusted)
+        else:
+            events, head = await self._streams.read(self.name, known, trusted=trusted)
+        if head.seq < seq:
+            raise BrokenLog(self.name, head.seq + 1, "it is missing")
+        if self._head == known:  # or a charge of this process has moved it meanwhile
+            self._take(events, head)
 
     def _take(self, events: Sequence[ev.Event], head: db.Head) -> None:
         charges = [event for event in events if isinstance(event, QuotaCharged)]
@@ -93,9 +101,6 @@ class Account:
     def note_written(self, event: QuotaCharged, append: db.Append) -> None:
         if self._head == append.after:  # or a refresh has read it already
             self._take([event], db.chain(append.after, append.entries[0].body))
-
-    def is_at(self, head: db.Head) -> bool:
-        return self._head == head
 
     def _summary(self, now: float) -> tuple[Charge, ...]:
         live = [charge for charge in self._charges if not self._has_lapsed(charge, now)]
@@ -183,10 +188,12 @@ class Bill:
                 try:
                     head = await streams.append(append, *others, *(charge for _, charge in drafts.values()))
                 except db.Conflict:
+                    # A busy account has always moved, so that says nothing of the other streams.
+                    for own in append, *others:
+                        if await streams.store.head(own.stream) != own.after:
+                            raise
                     for account in owed:
                         await account.refresh()
-                    if all(account.is_at(charge.after) for account, (_, charge) in drafts.items()):
-                        raise  # it is the run's own stream that has moved
                 else:
                     for account, (event, charge) in drafts.items():
                         account.note_written(event, charge)
@@ -206,5 +213,5 @@ async def _locked(accounts: Mapping[Account, object]) -> AsyncIterator[None]:
     """The runs of one process take turns, where they would otherwise all conflict but one."""
     async with AsyncExitStack() as stack:
         for account in sorted(accounts, key=lambda account: account.name):
-            await stack.enter_async_context(account.lock)
+            await stack.enter_async_context(account.writing)
         yield

@@ -201,3 +201,21 @@ async def test_a_total_that_starts_afresh_with_each_delegation_is_warned_of(capl
     lead = scripted("lead", [], delegates=[payer(scope=Scope(totals={"amount": 100}))], scope=scope)
     async with Orchestrator(lead, quotas=quotas):
         assert ("starts afresh with each delegation" in caplog.text) is warned
+
+
+async def test_a_run_that_was_cancelled_stops_trying_to_charge_a_busy_account(serve, monkeypatch):
+    """Another process charges the account ahead of each try, which must not hide the run's own conflict."""
+    cashier, tries = payer(call(pay, amount=1)), []
+    async with serve(cashier, quotas=[DAILY]) as app, serve(cashier, quotas=[DAILY], replays=False) as rival:
+        store = app._owner.log.store
+        append = store.append
+
+        async def after_the_rival(*appends):
+            if appends[-1].stream.startswith("quota/") and len(tries) < 5:
+                tries.append(await rival.run("Pay.", user=ANN))
+                await rival.cancel("slow")
+            await append(*appends)
+
+        monkeypatch.setattr(store, "append", after_the_rival)
+        run = await app.run("Pay.", user=ANN, run_id="slow")
+        assert (run.status, paid(run), len(tries), await left(app)) == ("cancelled", 0, 1, 99)
