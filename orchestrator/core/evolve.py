@@ -301,7 +301,7 @@ def _call_opened(event: ev.CallOpened, state: State) -> None:
     assert state.agents[event.grant].outside and event.call not in state.calls
     call = open_call(state, state.agents[event.grant], event.call, event.tool, event.arguments)
     call.key, call.digest, call.outside = event.key, event.digest, event.outside
-    call.holder, state.held[event.holder] = event.holder, call
+    _hold(state, call, event.holder)
     state.opened_calls += 1
     if event.key is not None:
         state.keys[event.grant, event.key] = call
@@ -321,7 +321,7 @@ def _call_claimed(event: ev.CallClaimed, state: State) -> None:
     if call.phase == "settled":
         state.uncollected.pop(call.id, None)
         return
-    call.holder, state.held[event.holder] = event.holder, call
+    _hold(state, call, event.holder)
     for below in call.with_those_below():
         if below.child and below.child.job:  # the last holder's model call is lost
             _make_ready(state, below.child)
@@ -338,6 +338,12 @@ def _withhold(state: State, permissions: tuple[str, ...]) -> None:
     if permissions and state.user:
         state.withheld = state.withheld.union(permissions)
         state.user = state.user.model_copy(update={"permissions": state.user.permissions - state.withheld})
+
+
+def _hold(state: State, call: CallState, holder: str) -> None:
+    call.holder, state.held[holder] = holder, call
+    if call.job:
+        _assign(state, call, call.next_job())
 
 
 def _let_go(state: State, call: CallState) -> None:
@@ -405,7 +411,7 @@ def open_call(state: State, agent: AgentState, id: str, tool: str, raw_arguments
 def _queue(state: State, call: CallState) -> None:
     call.phase = "queued"
     call.times_queued += 1
-    _assign(state, call, Job("call", call.id, call.times_queued))
+    _assign(state, call, call.next_job())
     _unpark(state)
 
 

@@ -102,6 +102,9 @@ class CallState:
             call = call.agent.call
         return call
 
+    def next_job(self) -> "Job":
+        return Job("call", self.id, self.times_queued, holder=self.holder)
+
     def with_those_below(self) -> Iterator["CallState"]:
         """This call and, if it delegates to one of our own agents, the open calls under it."""
         yield self
@@ -135,6 +138,8 @@ class Job(NamedTuple):
     subject: str
     serial: int
     seconds: float = 0
+    holder: str | None = None
+    """Of a gate's call. After a conflict its id may go to another call, whose job must not pass for this."""
 
 
 @dataclass(slots=True, eq=False)

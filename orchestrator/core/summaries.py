@@ -9,7 +9,7 @@ from dataclasses import fields
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.evolve import begin
 from counterfoil.orchestrator.core.rules import VERSIONS
-from counterfoil.orchestrator.core.state import AgentState, CallState, Job, State
+from counterfoil.orchestrator.core.state import AgentState, CallState, State
 
 _CALL_FIELDS = {field.name for field in fields(CallState)} & ev.CallSummary.model_fields.keys() - {"agent"}
 _AGENT_FIELDS = ("offer", "calls_spent", "tokens_spent", "totals_spent", "ending")
@@ -95,5 +95,5 @@ def _restore_call(state: State, kept: ev.CallSummary) -> None:
         agent.open_calls[call.id] = call
     is_delegated = call.phase == "running" and not call.attempts
     if call.phase in ("queued", "running") and not is_delegated:
-        call.job = Job("call", call.id, call.times_queued)
+        call.job = call.next_job()
         state.jobs[call.job] = None
