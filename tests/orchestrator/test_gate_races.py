@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from counterfoil.agents import Agent, tool
+from counterfoil.orchestrator import Conflict
 from counterfoil.orchestrator.log import gate_journal
 from counterfoil.store import Store, StoreError
-from tests.world import ANN, QUERY
+from tests.world import ANN, QUERY, REFUND
 
 pytestmark = pytest.mark.anyio
 
@@ -62,3 +63,25 @@ async def test_parallel_calls_keep_their_own_arguments_when_another_process_came
         await rival.call("echo", {"text": "first"})
         replies = await asyncio.gather(*(gate.call("echo", {"text": text}) for text in "abc"))
     assert [reply.result for reply in replies] == ["a", "b", "c"]
+
+
+async def test_a_dead_process_is_not_taken_for_alive_while_another_caller_looks_at_it(serve, store):
+    paid, both_started = [], asyncio.Barrier(3)
+
+    @tool(permission=REFUND)
+    async def pay(to: str) -> None:
+        paid.append(to)
+        if len(paid) <= 2:
+            await both_started.wait()
+            await asyncio.Future()
+
+    coder = Agent("coder", tools=[pay])
+    async with serve(coder) as app:
+        gate = await app.open(user=ANN, run_id="r")
+        calling = asyncio.gather(*(gate.call("pay", {"to": to}) for to in "ab"), return_exceptions=True)
+        await both_started.wait()
+    assert {type(error) for error in await calling} == {Conflict}
+    async with serve(coder, store=store) as app:
+        gate = await app.open(user=ANN, run_id="r")
+        replies = await asyncio.gather(*(gate.call("pay", {"to": to}) for to in "ab"))
+    assert ([reply.code for reply in replies], paid) == ([504, 504], ["a", "b"])

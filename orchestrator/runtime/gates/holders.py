@@ -7,6 +7,7 @@ import secrets
 from counterfoil import store as db
 
 _LOCKS = "holder/"
+TURN_SECONDS = 0.005
 
 
 class Holders:
@@ -32,10 +33,16 @@ class Holders:
 
     async def has_died(self, holder: str) -> bool:
         """Of a holder in another process."""
-        lock = await self._store.try_lock(_LOCKS + holder.partition("/")[0])
-        if lock:
-            await lock.release()
-        return lock is not None
+        name = _LOCKS + holder.partition("/")[0]
+        # One asker at a time, in any process: to a second, the first one's try would look like the holder.
+        while (turn := await self._store.try_lock(name + "/asking")) is None:
+            await asyncio.sleep(TURN_SECONDS)
+        try:
+            if lock := await self._store.try_lock(name):
+                await lock.release()
+            return lock is not None
+        finally:
+            await turn.release()
 
     async def close(self) -> None:
         if self._lock:
