@@ -10,7 +10,7 @@ from pathlib import Path
 from counterfoil.agents import Agent, Related, call, tool
 from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator import Orchestrator
+from counterfoil.orchestrator import Limits, Orchestrator
 
 MODEL = "model\n  schema 1.1\ntype user\ntype team\n  relations\n    define member: [user]\n"
 USER = Principal("user:bench", {"bench"})
@@ -53,7 +53,8 @@ async def main(name, count):
 
     agent = Agent("worker", tools=[work], model=ScriptedModel([call(work, x=1), answer], record=False))
     with tempfile.TemporaryDirectory() as folder:
-        async with Orchestrator(agent, store=Path(folder, "bench.db"), relation_model=MODEL) as app:
+        store, limits = Path(folder, "bench.db"), Limits(max_runs=2 * count)  # so that none of them queues
+        async with Orchestrator(agent, store=store, relation_model=MODEL, limits=limits) as app:
             await app.relations.write([(USER.id, "member", "team:bench")])
             return await {"in_flight": in_flight, "finished": finished}[name](app, count, arrived)
 

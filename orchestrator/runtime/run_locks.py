@@ -11,7 +11,9 @@ from counterfoil import store as db
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 
 ROUND_SECONDS = 0.25
-LOCKS_PER_ROUND = 50
+LOCKS_PER_ROUND = 25
+MOST_TRIED_AT_ONCE = 50
+"""A free lock is held for a moment, and PostgreSQL has room for only so many."""
 
 
 class RunLocks:
@@ -20,7 +22,7 @@ class RunLocks:
     def __init__(self, dispatcher: Dispatcher[Any]) -> None:
         self._dispatcher, self._store = dispatcher, dispatcher.log.store
         self._waiters: OrderedDict[str, list[asyncio.Future[None]]] = OrderedDict()
-        self._trying = asyncio.Semaphore(LOCKS_PER_ROUND)  # PostgreSQL has room for only so many
+        self._trying = asyncio.Semaphore(MOST_TRIED_AT_ONCE)
         self._watching: asyncio.Task[None] | None = None
 
     async def is_free(self, run_id: str) -> bool:
