@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from counterfoil.agents import Agent, tool
+from counterfoil.agents import Agent, Approval, call, tool
 from counterfoil.orchestrator import Conflict
 from counterfoil.orchestrator.log import gate_journal
 from counterfoil.store import Store, StoreError
-from tests.world import ANN, QUERY, REFUND
+from tests.world import ANN, APPROVE, QUERY, REFUND, Latch, scripted
 
 pytestmark = pytest.mark.anyio
 
@@ -85,3 +85,22 @@ async def test_a_dead_process_is_not_taken_for_alive_while_another_caller_looks_
         gate = await app.open(user=ANN, run_id="r")
         replies = await asyncio.gather(*(gate.call("pay", {"to": to}) for to in "ab"))
     assert ([reply.code for reply in replies], paid) == ([504, 504], ["a", "b"])
+
+
+async def test_a_process_judges_by_its_own_code_though_other_code_has_used_the_gate(serve):
+    latch, paid = Latch(), []
+
+    def team(**access):
+        @tool(permission=REFUND, **access)
+        async def pay() -> None:
+            paid.append("paid")
+
+        return Agent("coder", delegates=[scripted("cashier", [latch.then(call(pay)), "Done."], tools=[pay])])
+
+    async with serve(team()) as old, serve(team(approval=Approval(APPROVE))) as new:
+        gate, old_gate = [await app.open(user=ANN, run_id="r") for app in (new, old)]
+        calling = asyncio.create_task(gate.call("delegate", {"agent": "cashier", "task": "Pay."}))
+        await latch.reached.wait()
+        await old_gate.tools()
+        latch.released.set()
+        assert ((await calling).status, paid) == ("waiting", [])

@@ -61,12 +61,9 @@ class GateInbox(Inbox):
 
     def _feed(self, draft: Draft, revision: int) -> None:
         journal, event = self._journal, draft.event
-        if draft.job:
-            super()._feed(draft, revision)
-            return
-        journal.summarize_if_due(revision)
-        asks_for_code = isinstance(event, ev.CallOpened | ev.ToolsRequested)
-        if asks_for_code and journal.state.catalogue != self._catalogue and not journal.state.ending:
+        if not draft.job:
+            journal.summarize_if_due(revision)
+        if self._needs_our_code(draft):
             journal.feed(ev.GateOpened(catalogue=self._catalogue), journal.now(), revision)
         if isinstance(event, ev.CallOpened):
             visit = self._visits.get(event.holder)
@@ -74,6 +71,12 @@ class GateInbox(Inbox):
                 journal.feed(needed, journal.now(), revision)
         else:
             super()._feed(draft, revision)
+
+    def _needs_our_code(self, draft: Draft) -> bool:
+        """What this process shows or runs is judged by its own declarations, whoever used the gate last."""
+        if self._journal.state.catalogue == self._catalogue or self._is_obsolete(draft):
+            return False
+        return bool(draft.job) or isinstance(draft.event, ev.CallOpened | ev.ToolsRequested)
 
     def _is_obsolete(self, draft: Draft) -> bool:
         return super()._is_obsolete(draft) or bool(draft.job and not self.is_ours(draft.job))
