@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from counterfoil.agents import Agent, Approval, call, tool
+from counterfoil.credentials import Principal
 from counterfoil.orchestrator import Conflict
 from counterfoil.orchestrator.log import gate_journal
 from counterfoil.store import Store, StoreError
@@ -63,6 +64,29 @@ async def test_parallel_calls_keep_their_own_arguments_when_another_process_came
         await rival.call("echo", {"text": "first"})
         replies = await asyncio.gather(*(gate.call("echo", {"text": text}) for text in "abc"))
     assert [reply.result for reply in replies] == ["a", "b", "c"]
+
+
+async def test_the_host_is_asked_again_about_a_call_whose_verdict_could_not_be_saved(serve, store, office):
+    held, latch = {REFUND}, Latch()
+
+    async def source(user, wanted):
+        if store.refuses:
+            await latch.hold()
+        return held
+
+    async with serve(Agent("coder", tools=[office.refund]), store=store, permission_source=source) as app:
+        gate = await app.open(user=Principal("user:ann"))
+        store.refuses = b"call.allowed"
+        calling = asyncio.create_task(gate.call("refund", {"order_id": 7, "amount": 5}, key="k"))
+        await latch.reached.wait()
+        await gate.tools()  # the call's opening is saved by now
+        latch.released.set()
+        with pytest.raises(StoreError):
+            await calling
+        held.clear()
+        store.refuses = None
+        reply = await gate.call("refund", {"order_id": 7, "amount": 5}, key="k")
+    assert (reply.status, office.ran) == ("denied", [])
 
 
 async def test_a_dead_process_is_not_taken_for_alive_while_another_caller_looks_at_it(serve, store):

@@ -232,6 +232,8 @@ class GateDriver:
         self._tell_callers(error, arrivals)
         self._inbox.mark_stale()
         if isinstance(error, db.StoreError):
+            outdated = self._inbox.drop_checks()  # the log may be away for long
+            self._jobs.cancel(keep=lambda job: job not in outdated)
             asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._wake.set)
             return
         logger.error("The gate of run %s has stopped: %s", self.journal.state.id, error)
