@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from benchmarks.stress_cases.harness import Trial, case
-from counterfoil.agents import Agent, Approval, call, tool
+from counterfoil.agents import Agent, Approval, ModelReply, call, tool
+from counterfoil.agents.messages import Emit, ModelRequest
 from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import Limits, Orchestrator
@@ -44,14 +45,25 @@ async def waiting_runs(trial: Trial, count: int) -> AsyncIterator[Orchestrator]:
         yield app
 
 
+class Looker:
+    """A scripted model would keep its requests, and each garbage collection would walk all their messages."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    async def reply(self, request: ModelRequest, emit: Emit | None) -> ModelReply:
+        if request.turn < self.steps:
+            return ModelReply(calls=(call(look, number=request.turn),))
+        return ModelReply(text="Done.")
+
+
 @asynccontextmanager
 async def long_run(trial: Trial, steps: int) -> AsyncIterator[Orchestrator]:
     """The run `long`, read by an orchestrator that has not seen it."""
-    model = ScriptedModel([*(call(look, number=number) for number in range(steps)), "Done."])
+    reader = Agent("reader", tools=[look], model=Looker(steps))
     store, limits = trial.folder / "runs.db", Limits(max_turns=steps + 1)
-    async with Orchestrator(Agent("reader", tools=[look], model=model), store=store, limits=limits) as app:
+    async with Orchestrator(reader, store=store, limits=limits) as app:
         assert (await app.run("Look.", user=ANN, run_id="long")).status == "completed"
-    del app, model
     async with Orchestrator(store=store) as app:
         await app.calls(tool="none")  # the first search imports its query builder
         yield app

@@ -75,10 +75,11 @@ class Journal:
     @classmethod
     async def load(cls, log: Log, run_id: str, *, trusted: bool = True) -> Self:
         """`trusted` checks the seal, as is needed before anything is done on the run's word."""
-        events, head = await log.streams.read(RUNS + checked_id(run_id), trusted=trusted)
+        events, head = await log.streams.read_long(RUNS + checked_id(run_id), trusted=trusted)
         journal = cls(log, opening(run_id, events), trusted=trusted)
-        async for event in paced(events):
+        async for body, event in paced(zip(events.bodies, events, strict=True)):
             journal._absorb(event)
+            journal.events.items[-1] = body
         await journal._arrive_at(head)
         return journal
 

@@ -1,10 +1,11 @@
 """Reading and writing streams of events. Every append is sealed: the stream's new head is signed."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
+from typing import overload
 
 import anyio
 
@@ -62,14 +63,38 @@ def check_seal(keys: Keys | None, store_id: str, stream: str, page: db.Page, hea
         raise BrokenLog(stream, head.seq, problem) from None
 
 
+class StoredEvents(Sequence[Event]):
+    """A whole stream's events, each decoded whenever it is asked for.
+
+    Held as objects, those of a long run would make every full garbage collection stall the event loop.
+    """
+
+    def __init__(self, stream: str, records: Iterable[db.Record]) -> None:
+        self._stream, self.bodies = stream, [record.body for record in records]
+
+    def __len__(self) -> int:
+        return len(self.bodies)
+
+    @overload
+    def __getitem__(self, index: int) -> Event: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Event]: ...
+    def __getitem__(self, index: int | slice) -> Event | list[Event]:
+        positions = range(len(self))[index]
+        if isinstance(positions, range):
+            return [self[position] for position in positions]
+        return _decode(self._stream, positions + 1, self.bodies[positions])
+
+
+def _decode(stream: str, seq: int, body: bytes) -> Event:
+    try:
+        return decode(body)
+    except LogError as error:
+        raise BrokenLog(stream, seq, str(error)) from error
+
+
 async def decode_all(records: Sequence[db.Record]) -> list[Event]:
-    events = []
-    async for record in paced(records):
-        try:
-            events.append(decode(record.body))
-        except LogError as error:
-            raise BrokenLog(record.stream, record.seq, str(error)) from error
-    return events
+    return [_decode(record.stream, record.seq, record.body) async for record in paced(records)]
 
 
 async def publications(store: db.Store) -> list[KeyPublished]:
@@ -165,10 +190,21 @@ class Streams:
         self, stream: str, after: db.Head = db.EMPTY, *, trusted: bool
     ) -> tuple[list[Event], db.Head]:
         """The chain and the seal are always checked."""
+        records, head = await self._read_records(stream, after, trusted=trusted)
+        return await decode_all(records), head
+
+    async def read_long(self, stream: str, *, trusted: bool) -> tuple[StoredEvents, db.Head]:
+        """Like `read`, but an event that is not valid raises only when it is reached."""
+        records, head = await self._read_records(stream, db.EMPTY, trusted=trusted)
+        return StoredEvents(stream, records), head
+
+    async def _read_records(
+        self, stream: str, after: db.Head, *, trusted: bool
+    ) -> tuple[list[db.Record], db.Head]:
         page = await self.store.read(stream, after.seq)
         head = await check_chain(stream, page.records, after)
         await self.check_seal(stream, page, head, trusted=trusted)
-        return await decode_all(page.records), head
+        return page.records, head
 
     async def check_seal(self, stream: str, page: db.Page, head: db.Head, *, trusted: bool) -> None:
         """`trusted` is for what will be acted on, and insists on keys from outside the log.

@@ -1,7 +1,7 @@
 """Replay against today's code: would this run's models have been shown, and allowed, the same?"""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -158,7 +158,7 @@ class _AgainstCode(Replayer):
             super().report(recorded, derived, message)
 
 
-def _tools_seen(events: list[ev.Event]) -> Iterator[str]:
+def _tools_seen(events: Sequence[ev.Event]) -> Iterator[str]:
     for event in events:
         if isinstance(event, ev.ToolsOffered):
             yield from event.tools

@@ -1,6 +1,6 @@
 """All that one run's decisions were derived from, and the one way to go through it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
@@ -13,13 +13,16 @@ from counterfoil.orchestrator.log.folding import configured_at, recorded_hash, r
 from counterfoil.orchestrator.log.history import History, read_history
 from counterfoil.orchestrator.log.journal import fold, opening
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS, StreamErased
-from counterfoil.orchestrator.log.streams import BrokenLog, check_chain, decode_all
+from counterfoil.orchestrator.log.streams import BrokenLog, StoredEvents, check_chain
 from counterfoil.relations import Graph
 from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.packed import PackedGraph
 from counterfoil.relations.snapshot import Snapshot
 from counterfoil.store import EMPTY
+
+_NAME_CATALOGUES = ev.RunRequested, ev.RunStarted, ev.RunResumed, ev.GateOpened
 
 
 class Graphs(Protocol):
@@ -29,7 +32,7 @@ class Graphs(Protocol):
 @dataclass(frozen=True, slots=True)
 class Recording:
     run_id: str
-    events: list[ev.Event]
+    events: Sequence[ev.Event]
     catalogues: Mapping[str, Catalogue] = field(default_factory=dict)
     graphs: Graphs = field(default_factory=Graph)
     earlier: History | CounterfoilError = field(default_factory=History)
@@ -55,26 +58,27 @@ class Recording:
         """`messages` reads the whole session. Without it, `earlier` has only its hash and turn."""
         stream, broken_seal = RUNS + run_id, None
         try:
-            events, _ = await log.streams.read(stream, trusted=trusted)
+            events, _ = await log.streams.read_long(stream, trusted=trusted)
         except BrokenLog as error:
             records = (await log.store.read(stream)).records
             if not despite_seal or not records:
                 raise
             await check_chain(stream, records, EMPTY)
-            events, broken_seal = await decode_all(records), error
+            events, broken_seal = StoredEvents(stream, records), error
             if isinstance(events[0], StreamErased):  # a forged tombstone must not pass for an erasure
                 raise
         request = opening(run_id, events)
         tenant = begin(request).tenant
+        inputs = {seq: event async for seq, event in paced(enumerate(events, 1)) if _names_facts(event)}
         graph = await log.tenant(tenant).past(trusted=trusted)
-        if other_graph := _read_another_graph(stream, events, tenant, graph):
+        if other_graph := _read_another_graph(stream, inputs, tenant, graph):
             if not despite_seal:
                 raise other_graph
             broken_seal = broken_seal or other_graph
-        catalogues = {digest: await log.catalogue(digest) for digest in catalogues_of(events)}
+        catalogues = {digest: await log.catalogue(digest) for digest in catalogues_of(inputs.values())}
         earlier: History | CounterfoilError = History()
         try:
-            if request.after and any(isinstance(event, ev.RunStarted) for event in events):
+            if request.after and any(isinstance(event, ev.RunStarted) for event in inputs.values()):
                 earlier = await read_history(log, request.after, messages=messages, trusted=trusted)
         except CounterfoilError as error:
             earlier = error
@@ -86,16 +90,20 @@ class Recording:
         return opening(self.run_id, self.events)
 
 
-def catalogues_of(events: list[ev.Event]) -> list[str]:
-    drivers = ev.RunRequested, ev.RunStarted, ev.RunResumed, ev.GateOpened
-    return list(dict.fromkeys(event.catalogue for event in events if isinstance(event, drivers)))
+def catalogues_of(events: Iterable[ev.Event]) -> list[str]:
+    return list(dict.fromkeys(event.catalogue for event in events if isinstance(event, _NAME_CATALOGUES)))
+
+
+def _names_facts(event: ev.Event) -> bool:
+    """Whether it names a catalogue, or the hash of a revision."""
+    return isinstance(event, _NAME_CATALOGUES) or (isinstance(event, ev.Input) and bool(event.revision_hash))
 
 
 def _read_another_graph(
-    stream: str, events: list[ev.Event], tenant: str, graph: PackedGraph
+    stream: str, by_seq: Mapping[int, ev.Event], tenant: str, graph: PackedGraph
 ) -> BrokenLog | None:
     """The first input that read a revision which has since been replaced by another of the same number."""
-    for seq, event in enumerate(events, 1):
+    for seq, event in by_seq.items():
         if not isinstance(event, ev.Input) or not event.revision_hash:
             continue
         if 0 <= event.revision <= graph.revision and event.revision_hash != recorded_hash(
@@ -124,9 +132,10 @@ class Walk:
         events = self.recording.events
         while self.seq < len(events):
             self.seq += 1
-            yield events[self.seq - 1]
+            event = events[self.seq - 1]
+            yield event
             if self._folded < self.seq:
-                self.fold(events[self.seq - 1])
+                self.fold(event)
 
     def fold(self, event: ev.Event) -> None:
         """Take in the current event now, or another in its place."""

@@ -227,17 +227,17 @@ class _RunVerdicts(NamedTuple):
 
 async def _read_verdicts(log: Log, run_id: str) -> _RunVerdicts:
     with passing_over_damage():
-        events, _ = await log.streams.read(RUNS + run_id, trusted=False)
+        events, _ = await log.streams.read_long(RUNS + run_id, trusted=False)
         walk = Walk(Recording(run_id, events))
         verdicts = [
-            (walk.seq, walk.cause.at, event)
+            (walk.seq, walk.cause.at, event.call, isinstance(event, ev.CallAllowed))
             async for event in paced(walk)
             if isinstance(event, ev.CallAllowed | ev.CallDenied)
         ]
         by_seq = {}
-        async for seq, at, verdict in paced(verdicts):
-            call = replace(describe_call(walk.state, walk.state.calls[verdict.call]), at=moment(at))
-            if call.reason and isinstance(verdict, ev.CallAllowed):  # it was denied only when tried again
+        async for seq, at, call_id, allowed in paced(verdicts):
+            call = replace(describe_call(walk.state, walk.state.calls[call_id]), at=moment(at))
+            if call.reason and allowed:  # it was denied only when tried again
                 call = replace(call, reason=None, detail="")
             by_seq[seq] = call
         return _RunVerdicts(walk.state.request.at, by_seq)

@@ -27,6 +27,7 @@ from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import Pacer, paced
 from counterfoil.orchestrator.log.streams import (
     BrokenLog,
+    StoredEvents,
     check_seal,
     decode_all,
     published_keys,
@@ -225,7 +226,10 @@ class _Verifier:
             await check_changes(page.records, self._pacer)
             await self._index(name, page, _Expected())
             return []
-        events, expected = await decode_all(page.records), _Expected()
+        events = (
+            StoredEvents(name, page.records) if name.startswith(rec.RUNS) else await decode_all(page.records)
+        )
+        expected = _Expected()
         first = events[0]
         if isinstance(first, rec.StreamErased):
             expected.state = rec.ERASED
@@ -242,7 +246,7 @@ class _Verifier:
             await self._checkpoint(name, first)
         return expected.sources
 
-    async def _run(self, name: str, events: list[ev.Event]) -> _Expected:
+    async def _run(self, name: str, events: Sequence[ev.Event]) -> _Expected:
         request = opening(name.removeprefix(rec.RUNS), events)
         state, expected = begin(request), _Expected(created_at=request.at)
         relations = rec.RELATIONS + state.tenant
@@ -276,7 +280,7 @@ class _Verifier:
                 raise BrokenLog(name, 1, f"its {session} is missing or doesn't list it")
         return expected
 
-    async def _copies(self, name: str, events: list[ev.Event]) -> None:
+    async def _copies(self, name: str, events: Sequence[ev.Event]) -> None:
         """The hash covers every message, so only the runs at the two ends of a copy are folded."""
         runs = _joined(events)
         for seq, event in enumerate(events, 1):
@@ -298,7 +302,7 @@ class _Verifier:
             page = await self.store.read(stream := rec.RUNS + run_id)
             head = await check_large_chain(stream, page.records, db.EMPTY, self._pacer)
             check_seal(self._keys, self.store.id, stream, page, head)
-            events = await decode_all(page.records)
+            events = StoredEvents(stream, page.records)
             state = begin(opening(run_id, events))
             async for seq, event in paced(enumerate(events, 1)):
                 fold(state, event, seq)

@@ -28,8 +28,7 @@ def page(recording: Recording) -> str:
         return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
     style, script = asset("page.css"), "\n".join(map(asset, _SCRIPTS))
-    # Without a "<", no text can end the element or open a comment in it.
-    data = json.dumps(_data(recording), separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c")
+    data = _data(recording)
     hashes = {"style_hash": _hash(style), "script_hash": _hash(script)}
     return Template(asset("page.html")).substitute(hashes, style=style, script=script, data=data)
 
@@ -38,7 +37,13 @@ def _hash(text: str) -> str:
     return "sha256-" + b64encode(sha256(text.encode()).digest()).decode()
 
 
-def _data(recording: Recording) -> dict[str, Any]:
+def _json(value: Any) -> str:
+    # Without a "<", no text can end the element or open a comment in it.
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c")
+
+
+def _data(recording: Recording) -> str:
+    """Each event becomes text at once: encoding or collecting them together would hold up other threads."""
     walk, events = Walk(recording), []
     pool: dict[Any, int] = {}
     for event in walk:
@@ -56,14 +61,15 @@ def _data(recording: Recording) -> dict[str, Any]:
             item["reply"] = len(agent.messages) - 1
         if isinstance(event, ev.GrantIssued):
             item["child"] = event.grant.id
-        events.append(item)
+        events.append(_json(item))
     state, earlier = walk.state, recording.earlier
     agents = [
         hop._asdict() | {"messages": [*map(_message, state.agents[hop.grant].messages)]}
         for hop in hops(state)
     ]
     history = [*map(_message, usable(earlier.messages) if isinstance(earlier, History) else ())]
-    return {"run": _run(state), "agents": agents, "history": history, "events": events, "pool": [*pool]}
+    rest = _json({"run": _run(state), "agents": agents, "history": history, "pool": [*pool]})
+    return '{"events":[' + ",".join(events) + "]," + rest.removeprefix("{")
 
 
 def _run(state: State) -> dict[str, Any]:
