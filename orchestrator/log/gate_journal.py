@@ -1,10 +1,12 @@
 """The journal of a gate, which may hold only the events since a summary."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Self
 
 from counterfoil import store as db
 from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.rules import TODAY
 from counterfoil.orchestrator.core.summaries import restore, summarize
 from counterfoil.orchestrator.log.codec import Events, decode, encode
 from counterfoil.orchestrator.log.journal import Journal, checked_id, opening, require_known_rules
@@ -15,6 +17,8 @@ from counterfoil.orchestrator.log.streams import BrokenLog, check_chain
 
 SUMMARY_EVERY = 200
 """Events. That is about 50 calls."""
+KEPT_SUMMARIES = 4
+"""A process keeps about so many summaries' worth of events in memory."""
 SUMMARY_BYTES = 128_000
 """A larger summary is not written, and the gate is then read whole."""
 _SUMMARY_START = f'{{"type":"{ev.GateSummarized.type}"'.encode()
@@ -28,6 +32,7 @@ class GateJournal(Journal):
     needed_calls: Collection[str] = ()
     """The ids of the calls that the state has to hold in any case."""
     _summarized_at = 0
+    _dropped_at = 0
 
     @classmethod
     async def load_recent(cls, log: Log, run_id: str) -> Self:
@@ -50,45 +55,68 @@ class GateJournal(Journal):
         return journal
 
     def _start_at(self, seq: int, events: Sequence[ev.Event | bytes]) -> bool:
-        """Fold a summary and what follows it. False if that refers to a call which the summary left out."""
+        """Fold a summary and what follows it. False, with nothing changed, if it lacks a needed call."""
         tail = Events(events)
         summary = tail[0]
         assert isinstance(summary, ev.GateSummarized)
         require_known_rules(self.state.id, [ev.RulesChanged(rules=summary.rules)])
+        before = self.state, self.events, self._summarized_at
         self.state, self.events = restore(summary, seq), Events([b""] * (seq - 1))
-        self.first = self._summarized_at = seq
-        try:
+        with suppress(BrokenLog):  # an event refers to a call that the summary left out
             for event in tail:
                 self._absorb(event)
-        except BrokenLog:
-            return False
-        return all(id in self.state.calls for id in self.needed_calls)
+            if all(id in self.state.calls for id in self.needed_calls):
+                self.first = seq
+                return True
+        self.state, self.events, self._summarized_at = before
+        return False
 
     async def catch_up(self) -> None:
-        """After a conflict it goes back to a summary that it had seen, so that it misses no new key."""
-        if self._entries and not self.keeps_all and (seq := self._last_saved_summary()):
-            saved = self.events.items[seq - 1 : self.head.seq]
-            news, head = await self.log.streams.read(self.stream, self.head, trusted=True)
-            self._forget_unsaved()
-            if self._start_at(seq, [*saved, *news]):
-                await self._arrive_at(head)
-                return
-            await self._read_whole()
-        elif self._entries or (self.keeps_all and self.first > 1):
-            await self._read_whole()
+        if self.keeps_all and self.first > 1:
+            caught_up = False
+        elif self._entries:
+            caught_up = await self._go_back_to_summary()
         else:
-            try:
-                await super().catch_up()
-            except BrokenLog:
-                if self.first == 1:
-                    raise
-                await self._read_whole()
+            caught_up = await self._read_news()
+        if not caught_up:
+            await self._read_whole()
+
+    async def _go_back_to_summary(self) -> bool:
+        """To be rid of unsaved events. It takes a summary that it had seen, so that it misses no new key."""
+        if self.keeps_all or (seq := self._last_saved_summary()) is None:
+            return False
+        saved = self.events.items[seq - 1 : self.head.seq]
+        news, head = await self.log.streams.read(self.stream, self.head, trusted=True)
+        if self.keeps_all or not self._start_at(seq, [*saved, *news]):  # a caller may have set it meanwhile
+            return False
+        self._forget_unsaved()
+        await self._arrive_at(head)
+        return True
+
+    async def _read_news(self) -> bool:
+        if self.head == db.EMPTY:  # a whole read has failed
+            return False
+        try:
+            await super().catch_up()
+        except BrokenLog:
+            if self.first == 1:
+                raise
+            return False
+        return True
 
     async def _read_whole(self) -> None:
         self.head = db.EMPTY  # so that nothing can be committed if the read fails
         whole = await Journal.load(self.log, self.state.id)
         self._forget_unsaved()
         self.state, self.events, self.head, self.first = whole.state, whole.events, whole.head, 1
+
+    def drop_old_calls(self) -> None:
+        """While everything is saved: start from the last summary, so that memory doesn't grow."""
+        if self.keeps_all or self.head.seq - self.first < KEPT_SUMMARIES * SUMMARY_EVERY:
+            return
+        if (seq := self._last_saved_summary()) and seq > self._dropped_at:
+            self._dropped_at = seq  # a summary that lacks a needed call is tried only once
+            self._start_at(seq, self.events.items[seq - 1 :])
 
     def _last_saved_summary(self) -> int | None:
         for seq in range(self.head.seq, max(self.first - 1, self.head.seq - 2 * SUMMARY_EVERY), -1):
@@ -107,7 +135,8 @@ class GateJournal(Journal):
             self._summarized_at = self.state.seq
 
     def summarize_if_due(self, revision: int) -> None:
-        if self.state.seq - self._summarized_at < SUMMARY_EVERY:
+        # Under older rules, `feed` would log the change of rules ahead of a summary that doesn't hold it.
+        if self.state.seq - self._summarized_at < SUMMARY_EVERY or self.state.rules is not TODAY:
             return
         self._summarized_at = self.state.seq
         if (summary := summarize(self.state)) and len(body := encode(summary)) <= SUMMARY_BYTES:

@@ -86,6 +86,9 @@ class Jobs:
                 self._cancelled.add(task)
                 task.add_done_callback(self._cancelled.discard)
 
+    def awaits_verdict(self, job: Job) -> bool:
+        return job in self._awaiting_verdict
+
     def is_allowed_write(self, job: Job) -> bool:
         """Whether a tool is in the middle of a write that nobody has withdrawn the authority for."""
         call = self.executing.get(job)

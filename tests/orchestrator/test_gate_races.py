@@ -6,7 +6,7 @@ import pytest
 
 from counterfoil.agents import Agent, Approval, call, tool
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator import Conflict
+from counterfoil.orchestrator import Conflict, Quota
 from counterfoil.orchestrator.log import gate_journal
 from counterfoil.store import Store, StoreError
 from tests.world import ANN, APPROVE, QUERY, REFUND, Latch, scripted
@@ -20,7 +20,6 @@ class Unreliable(Store):
     refuses = None
     """Appends that hold these bytes fail."""
     whole_reads = 0
-    whole_reads_fail = False
 
     async def append(self, *appends):
         if self.refuses and any(self.refuses in entry.body for entry in appends[0].entries):
@@ -30,8 +29,6 @@ class Unreliable(Store):
     async def read(self, stream, after=0, **options):
         if stream.startswith("run/") and not after:
             self.whole_reads += 1
-            if self.whole_reads_fail:
-                raise StoreError("The disk can't be read.")
         return await super().read(stream, after, **options)
 
     async def try_lock(self, name):
@@ -128,3 +125,89 @@ async def test_a_process_judges_by_its_own_code_though_other_code_has_used_the_g
         await old_gate.tools()
         latch.released.set()
         assert ((await calling).status, paid) == ("waiting", [])
+
+
+async def test_processes_that_take_turns_do_not_read_the_whole_run_each_time(serve, store):
+    quotas = [Quota(per="run", max_calls=100)]
+    async with serve(ECHOER, quotas=quotas) as one, serve(ECHOER, quotas=quotas, store=store) as two:
+        gates = [await app.open(user=ANN, run_id="r") for app in (one, two)]
+        store.whole_reads = 0
+        for gate in gates * 5:
+            await gate.call("echo", {"text": "a"})
+            await gate.tools()
+        assert store.whole_reads == 0
+
+
+async def test_a_gate_lets_go_of_old_calls_and_still_knows_their_keys(serve, summarizing_often):
+    async with serve(ECHOER) as app:
+        gate = await app.open(user=ANN)
+        first = await gate.call("echo", {"text": "first"}, key="k")
+        for _ in range(30):
+            await gate.call("echo", {"text": "later"})
+        assert len(gate._driver.journal.state.calls) < 10
+        assert await gate.call("echo", {"text": "first"}, key="k") == first
+
+
+async def test_a_caller_that_stops_waiting_for_another_process_leaves_no_task(serve):
+    latch = Latch()
+
+    @tool(permission=REFUND)
+    async def pay() -> None:
+        await latch.hold()
+
+    def workers():
+        return {task for task in asyncio.all_tasks() if task.get_coro().__qualname__ == "GateDriver._work"}
+
+    coder = Agent("coder", tools=[pay])
+    async with serve(coder) as one, serve(coder) as two:
+        gate, other = [await app.open(user=ANN, run_id="r") for app in (one, two)]
+        calling = asyncio.create_task(gate.call("pay", key="k"))
+        await latch.reached.wait()
+        holders = workers()
+        repeating = asyncio.create_task(other.call("pay", key="k"))
+        for _ in range(4):
+            await other.tools()
+        [worker] = workers() - holders
+        repeating.cancel()
+        await asyncio.wait_for(worker, 2)
+        latch.released.set()
+        await calling
+
+
+async def test_a_write_runs_once_though_one_append_is_not_acknowledged_and_the_next_fails(serve, db):
+    paid, failed = [], []
+    asked_again, failed_twice = Latch(), asyncio.Event()
+
+    class Failing(Store):
+        async def append(self, *appends):
+            bodies = b"".join(entry.body for entry in appends[0].entries)
+            if b"tools.requested" in bodies:  # the second check ends during this append
+                asked_again.released.set()
+                for _ in range(20):
+                    await asyncio.sleep(0)
+            elif b"call.prepared" in bodies and len(failed) < 2:
+                failed.append(bodies)
+                if len(failed) == 1:
+                    await super().append(*appends)
+                else:
+                    failed_twice.set()
+                raise StoreError("The connection broke.")
+            await super().append(*appends)
+
+    async def source(user, wanted):
+        if failed:
+            await asked_again.hold()
+        return wanted
+
+    @tool(permission=REFUND)
+    async def pay() -> None:
+        paid.append("paid")
+
+    async with serve(Agent("coder", tools=[pay]), store=Failing(db), permission_source=source) as app:
+        gate = await app.open(user=Principal("user:ann"))
+        with pytest.raises(StoreError):
+            await gate.call("pay", key="k")
+        await asked_again.reached.wait()
+        await gate.tools()
+        await failed_twice.wait()
+        assert ((await gate.call("pay", key="k")).status, paid) == ("ok", ["paid"])

@@ -69,11 +69,12 @@ class GateDriver:
         """Until the call has a result, has a sub-agent that is the caller's, or waits for an approval."""
         self._require_open()
         self._visits[visit.holder] = visit
+        outcome: asyncio.Future[Outcome | None] | None = None
         try:
             while True:
                 await self._look_around(visit)
                 self._require_open()
-                outcome: asyncio.Future[Outcome | None] = asyncio.get_running_loop().create_future()
+                outcome = asyncio.get_running_loop().create_future()
                 self._waiting[visit] = outcome
                 self._inbox.expect(visit)
                 self._wake_up()
@@ -84,6 +85,8 @@ class GateDriver:
             self._waiting.pop(visit, None)
             if self._task is None:
                 self._visits.pop(visit.holder, None)
+            elif outcome and outcome.cancelled():  # the task may have waited for this caller alone
+                self._wake.set()
 
     def poke(self, newer: State | None = None) -> None:
         if newer:
@@ -118,7 +121,7 @@ class GateDriver:
             journal.keeps_all |= await journal.may_have_dropped(opening.grant, opening.key)
             visit.keys_known_from = first
         # A repeated call may append nothing, and so would not find out that the state is old.
-        if (journal.keeps_all and journal.first > 1) or visit.is_saved or visit.earlier_call(journal.state):
+        if visit.is_saved or visit.earlier_call(journal.state):
             self._inbox.mark_stale()
 
     def _reads_past_calls(self, opening: ev.CallOpened) -> bool:
@@ -178,6 +181,8 @@ class GateDriver:
                 self._inbox.mark_stale()
         fed = self._inbox.post_expected()
         self.journal.needed_calls = self._calls_in_use()
+        if self.journal.keeps_all and (fed or arrivals):  # a conflict would cost a read of the whole run
+            self._inbox.mark_stale()
         try:
             if failure := self._failure:
                 raise failure
@@ -186,6 +191,8 @@ class GateDriver:
                 visit.is_saved = visit.call_id is not None
             self._act()
             self._tell_of_saved(arrivals)
+            self.journal.needed_calls = self._calls_in_use()
+            self.journal.drop_old_calls()
         except Exception as error:
             self._fail(error, arrivals)
 
@@ -232,8 +239,9 @@ class GateDriver:
         self._tell_callers(error, arrivals)
         self._inbox.mark_stale()
         if isinstance(error, db.StoreError):
-            outdated = self._inbox.drop_checks()  # the log may be away for long
-            self._jobs.cancel(keep=lambda job: job not in outdated)
+            # The log may be away for long, so a call that has not started is checked afresh.
+            self._inbox.drop_checks()
+            self._jobs.cancel(keep=lambda job: not self._jobs.awaits_verdict(job))
             asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._wake.set)
             return
         logger.error("The gate of run %s has stopped: %s", self.journal.state.id, error)

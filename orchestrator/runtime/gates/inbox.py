@@ -52,11 +52,9 @@ class GateInbox(Inbox):
     def empty(self) -> bool:
         return self._abandoned or super().empty
 
-    def drop_checks(self) -> set[Job | None]:
-        """Forget the host's unsaved answers about calls, and give the jobs that have to ask again."""
-        checks = [draft for draft in self._drafts if isinstance(draft.event, ev.CallPrepared)]
+    def drop_checks(self) -> None:
+        """Forget the host's unsaved answers about calls."""
         self._drafts = [draft for draft in self._drafts if not isinstance(draft.event, ev.CallPrepared)]
-        return {draft.job for draft in checks}
 
     def returned_calls(self) -> set[str]:
         return {draft.event.call for draft in self._drafts if isinstance(draft.event, ev.CallReturned)}
