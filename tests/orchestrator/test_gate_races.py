@@ -202,6 +202,7 @@ async def test_a_write_runs_once_though_one_append_is_not_acknowledged_and_the_n
     @tool(permission=REFUND)
     async def pay() -> None:
         paid.append("paid")
+        await failed_twice.wait()
 
     async with serve(Agent("coder", tools=[pay]), store=Failing(db), permission_source=source) as app:
         gate = await app.open(user=Principal("user:ann"))
@@ -211,3 +212,28 @@ async def test_a_write_runs_once_though_one_append_is_not_acknowledged_and_the_n
         await gate.tools()
         await failed_twice.wait()
         assert ((await gate.call("pay", key="k")).status, paid) == ("ok", ["paid"])
+
+
+async def test_an_old_key_is_found_while_a_new_one_is_looked_for(serve, db, summarizing_often):
+    looking_for_new, old_one_found = asyncio.Event(), asyncio.Event()
+
+    class AnsweringTogether(Store):
+        async def find(self, labels, **options):
+            found = await super().find(labels, **options)
+            if labels[0][1].endswith(" new"):
+                looking_for_new.set()
+                await old_one_found.wait()
+            elif labels[0][1].endswith(" old"):
+                await looking_for_new.wait()
+                old_one_found.set()
+            return found
+
+    async with serve(ECHOER) as app:
+        gate = await app.open(user=ANN, run_id="r")
+        first = await gate.call("echo", {"text": "a"}, key="old")
+        for _ in range(6):
+            await gate.call("echo", {"text": "b"})
+    async with serve(ECHOER, store=AnsweringTogether(db)) as app:
+        gate = await app.open(user=ANN, run_id="r")
+        replies = await asyncio.gather(*(gate.call("echo", {"text": "a"}, key=key) for key in ("old", "new")))
+    assert replies[0] == first

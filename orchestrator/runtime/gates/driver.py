@@ -118,7 +118,8 @@ class GateDriver:
             journal.keeps_all = True
         if opening.key is not None and not journal.keeps_all:
             first = journal.first
-            journal.keeps_all |= await journal.may_have_dropped(opening.grant, opening.key)
+            if await journal.may_have_dropped(opening.grant, opening.key):
+                journal.keeps_all = True
             visit.keys_known_from = first
         # A repeated call may append nothing, and so would not find out that the state is old.
         if visit.is_saved or visit.earlier_call(journal.state):
