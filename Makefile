@@ -28,12 +28,13 @@ build/oldest.txt: pyproject.toml
 	sed -n '/^dependencies/,/^dev = /p' $< | grep -o '[a-z0-9-]*>=[0-9.]*' | sed 's/>=/==/' > $@
 
 # mypy can't follow an editable install, so it gets links that give the folders their installed names.
+# It runs beside them, because from here our folder `agents` would hide the OpenAI Agents SDK.
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typed/counterfoil
 	for p in $(PACKAGES); do ln -sfn ../../../$$p build/typed/counterfoil/$$p; done
-	MYPYPATH=build/typed $(BIN)/mypy --strict
+	cd build/typed && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml
 	$(BIN)/lint-imports
 
 # The peers pin versions of their own, so they get an environment of their own.

@@ -54,3 +54,8 @@ __all__ = [
     "delegate",
     "tool",
 ]
+
+if __name__ == "agents":
+    from counterfoil.agents.shadowing import give_way
+
+    give_way()

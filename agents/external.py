@@ -4,13 +4,14 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import Context
 from copy import copy, deepcopy
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic_core import to_jsonable_python
+from pydantic_core import from_json, to_jsonable_python
 
 from counterfoil.agents.access import Approval, Requires
 from counterfoil.agents.callables import is_async
@@ -110,13 +111,20 @@ class ExternalTool(Tool):
 
     def project(self, value: Any, limits: ResultLimits = UNLIMITED) -> Any:
         if self._result:
-            return self._result.project(value, limits)
+            return self._result.project(self._decoded(value), limits)
         plain = to_jsonable_python(value, inf_nan_mode="null", fallback=str)
         if nests_deeper(plain, limits.max_nesting):
             raise TooLarge(f"it is nested more than {limits.max_nesting} deep", "max_nesting")
         if len(json.dumps(plain, ensure_ascii=False).encode(errors="replace")) > limits.max_bytes:
             raise limits.too_many_bytes()
         return plain
+
+    def _decoded(self, value: Any) -> Any:
+        """Frameworks turn a result into JSON text before we see it."""
+        if isinstance(value, str) and value.startswith(("{", "[")) and self._returns is not str:
+            with suppress(ValueError):
+                return from_json(value)
+        return value
 
 
 async def _awaited(call: Callable[[], Any]) -> Any:

@@ -44,8 +44,11 @@ class Gate:
     async def tools(self, *, external: bool = True) -> list[ToolDefinition]:
         """What to show the model now. `external=False` leaves out the tools that need a `run=`."""
         shown = await self._driver.append(ev.ToolsRequested(grant=self.grant), self._offered)
-        tools = self._services.toolkit.tools
-        return [each for each in shown if external or not isinstance(tools.get(each.name), ExternalTool)]
+        return [each for each in shown if external or not self.is_external(each.name)]
+
+    def is_external(self, name: str) -> bool:
+        """Whether this is an `ExternalTool`, whose body the caller brings."""
+        return isinstance(self._services.toolkit.tools.get(name), ExternalTool)
 
     async def call(
         self,
