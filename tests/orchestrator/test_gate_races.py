@@ -176,7 +176,7 @@ async def test_a_caller_that_stops_waiting_for_another_process_leaves_no_task(se
 
 async def test_a_write_runs_once_though_one_append_is_not_acknowledged_and_the_next_fails(serve, db):
     paid, failed = [], []
-    asked_again, failed_twice = Latch(), asyncio.Event()
+    asked_again, started, failed_twice = Latch(), asyncio.Event(), asyncio.Event()
 
     class Failing(Store):
         async def append(self, *appends):
@@ -190,6 +190,7 @@ async def test_a_write_runs_once_though_one_append_is_not_acknowledged_and_the_n
                 if len(failed) == 1:
                     await super().append(*appends)
                 else:
+                    await started.wait()
                     failed_twice.set()
                 raise StoreError("The connection broke.")
             await super().append(*appends)
@@ -202,6 +203,7 @@ async def test_a_write_runs_once_though_one_append_is_not_acknowledged_and_the_n
     @tool(permission=REFUND)
     async def pay() -> None:
         paid.append("paid")
+        started.set()
         await failed_twice.wait()
 
     async with serve(Agent("coder", tools=[pay]), store=Failing(db), permission_source=source) as app:
@@ -237,3 +239,23 @@ async def test_an_old_key_is_found_while_a_new_one_is_looked_for(serve, db, summ
         gate = await app.open(user=ANN, run_id="r")
         replies = await asyncio.gather(*(gate.call("echo", {"text": "a"}, key=key) for key in ("old", "new")))
     assert replies[0] == first
+
+
+async def test_a_call_that_loses_its_id_in_one_conflict_and_regains_it_in_the_next_is_answered(serve, db):
+    ahead_of_appends = []
+
+    class Overtaken(Store):
+        async def append(self, *appends):
+            if ahead_of_appends:
+                await ahead_of_appends.pop(0)()
+            await super().append(*appends)
+
+    async def first_caller_leaves():
+        leaving.cancel()
+        await rival.tools()
+
+    async with serve(ECHOER) as two, serve(ECHOER, store=Overtaken(db)) as one:
+        rival, gate = [await app.open(user=ANN, run_id="r") for app in (two, one)]
+        ahead_of_appends += [lambda: rival.call("echo", {"text": "first"}), first_caller_leaves]
+        leaving, staying = [asyncio.create_task(gate.call("echo", {"text": text})) for text in "ab"]
+        assert (await asyncio.wait_for(staying, 5)).result == "b"

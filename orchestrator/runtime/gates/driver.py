@@ -187,7 +187,7 @@ class GateDriver:
         try:
             if failure := self._failure:
                 raise failure
-            await self._inbox.save(lambda: self._jobs.start("call", self._inbox.is_ours))
+            await self._inbox.save(self._start_checks)
             for visit in fed:
                 visit.is_saved = visit.call_id is not None
             self._act()
@@ -196,6 +196,12 @@ class GateDriver:
             self.journal.drop_old_calls()
         except Exception as error:
             self._fail(error, arrivals)
+
+    def _start_checks(self) -> bool:
+        """A task whose check was dropped would wait for ever, so it makes way for a new one."""
+        if dropped := self._inbox.take_dropped_checks():
+            self._jobs.cancel(keep=lambda job: not (job in dropped and self._jobs.awaits_verdict(job)))
+        return self._jobs.start("call", self._inbox.is_ours)
 
     def _tell_of_saved(self, arrivals: list[_Arrival]) -> None:
         for arrival in arrivals:

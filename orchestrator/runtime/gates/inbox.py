@@ -29,6 +29,7 @@ class GateInbox(Inbox):
         self._catalogue, self._visits = catalogue, visits
         self._expected: dict[Visit, None] = {}
         self._abandoned = False
+        self._dropped_checks: set[Job | None] = set()
 
     def expect(self, visit: Visit) -> None:
         """It joins the next save, and not one that is under way."""
@@ -56,6 +57,11 @@ class GateInbox(Inbox):
         """Forget the host's unsaved answers about calls."""
         self._drafts = [draft for draft in self._drafts if not isinstance(draft.event, ev.CallPrepared)]
 
+    def take_dropped_checks(self) -> set[Job | None]:
+        """The jobs whose checks were passed over as obsolete. The next conflict may bring such a job back."""
+        dropped, self._dropped_checks = self._dropped_checks, set()
+        return dropped
+
     def returned_calls(self) -> set[str]:
         return {draft.event.call for draft in self._drafts if isinstance(draft.event, ev.CallReturned)}
 
@@ -65,6 +71,8 @@ class GateInbox(Inbox):
 
     def _feed(self, draft: Draft, revision: int) -> None:
         journal, event = self._journal, draft.event
+        if isinstance(event, ev.CallPrepared) and self._is_obsolete(draft):
+            self._dropped_checks.add(draft.job)
         if not draft.job:
             journal.summarize_if_due(revision)
         if self._needs_our_code(draft):
