@@ -6,6 +6,7 @@ from counterfoil.agents.calls import call, delegate
 from counterfoil.agents.context import ToolContext, current_tenant, current_user
 from counterfoil.agents.errors import DefinitionError, NotConnected, ToolError
 from counterfoil.agents.external import ExternalTool
+from counterfoil.agents.files import File
 from counterfoil.agents.functions import tool
 from counterfoil.agents.messages import (
     CallMade,
@@ -31,6 +32,7 @@ __all__ = [
     "DefinitionError",
     "Emit",
     "ExternalTool",
+    "File",
     "Known",
     "Message",
     "Model",

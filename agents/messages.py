@@ -5,6 +5,8 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from pydantic import BaseModel, ConfigDict
 
+from counterfoil.agents.files import LoggedFile
+
 
 class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
@@ -43,6 +45,8 @@ class Message(Frozen):
     """On a delegation's result: the calls of the sub-agent and its own sub-agents."""
     correction: bool = False
     """On a user message: it asks for a valid typed answer, and is not a new prompt."""
+    files: tuple[LoggedFile, ...] = ()
+    """On a user's or a tool's message. They follow its content."""
 
 
 class ToolDefinition(Frozen):
@@ -100,7 +104,7 @@ class ModelError(Exception):
     """A model could not answer. If `retryable`, it is asked again, no sooner than `retry_after` seconds.
 
     `usage` is what the attempt spent, or an estimate of it. `too_long` says that the request doesn't fit
-    the model's context.
+    the model's context, and `file_refused` that the model can't take one of the request's files.
     """
 
     def __init__(
@@ -111,12 +115,14 @@ class ModelError(Exception):
         retry_after: float | None = None,
         usage: Usage | None = None,
         too_long: bool = False,
+        file_refused: bool = False,
     ) -> None:
         super().__init__(message)
         self.retryable = retryable
         self.retry_after = retry_after
         self.usage = usage
         self.too_long = too_long
+        self.file_refused = file_refused
 
 
 Emit = Callable[[Literal["text", "reasoning"], str], None]

@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError
 
 from counterfoil.agents.arguments import explain
+from counterfoil.agents.files import TICKET, File, Tickets
 from counterfoil.agents.result_schemas import Declared, Fields
 from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.values import SCALARS, is_root_model, nests_deeper
@@ -36,12 +37,27 @@ class TooLarge(Exception):
 class ResultLimits:
     max_bytes: int = 2**48
     max_nesting: int = 2**48
+    max_file_bytes: int = 2**48
+    max_files: int = 2**48
 
     def too_many_bytes(self) -> TooLarge:
         return TooLarge(f"it takes more than {self.max_bytes} bytes", "max_result_bytes")
 
+    def check_files(self, count: int, size_bytes: int) -> None:
+        if count > self.max_files:
+            raise TooLarge(f"it has more than {self.max_files} files", "max_files")
+        if size_bytes > self.max_file_bytes:
+            raise TooLarge(f"its files take more than {self.max_file_bytes} bytes", "max_file_bytes")
+
 
 UNLIMITED = ResultLimits()
+
+
+class WithFiles(NamedTuple):
+    """What `project` gives for a result that holds files. Its JSON describes each in its place."""
+
+    result: Any
+    files: tuple[File, ...]
 
 
 class Result:
@@ -114,18 +130,21 @@ class Result:
             raise TypeError(f"The result doesn't fit its declared type. {explain(error)}") from None
         if self._declared.may_change:  # a validator may have brought in rows that are not loaded yet
             self._check_size(valid, limits)
+        keeper = _Keeper(limits)
         try:
-            dumped = adapter.dump_python(valid, mode="json", by_alias=False, warnings="error")
+            dumped = adapter.dump_python(
+                valid, mode="json", by_alias=False, warnings="error", context=keeper.tickets
+            )
         except (PydanticSerializationError, UnicodeError):
             raise TypeError("A field of the result can't be serialized as its declared type.") from None
         # Pydantic alone would let through the extras of a ready-made instance, and whatever a
         # subclass or a custom serializer adds.
-        kept = _Keeper(limits).keep(dumped, self._declared.fields)
+        kept = keeper.keep(dumped, self._declared.fields)
         if nests_deeper(kept, limits.max_nesting):
             raise TooLarge(f"it is nested more than {limits.max_nesting} deep", "max_nesting")
         if len(json.dumps(kept, ensure_ascii=False).encode(errors="replace")) > limits.max_bytes:
             raise limits.too_many_bytes()
-        return kept
+        return WithFiles(kept, tuple(keeper.files)) if keeper.files else kept
 
 
 def _visit(value: Any, fields: Fields) -> tuple[int, Iterator[tuple[Any, Fields]]]:
@@ -164,6 +183,9 @@ class _Keeper:
     def __init__(self, limits: ResultLimits) -> None:
         self._limits = limits
         self._characters = 0
+        self.tickets = Tickets()
+        self.files: list[File] = []
+        """Those in the fields that were kept."""
 
     def keep(self, value: Any, fields: Fields) -> Any:
         if type(value) is int:
@@ -179,6 +201,9 @@ class _Keeper:
         if isinstance(value, dict):
             if not fields.is_object:
                 raise TypeError("The result holds an object where a scalar was declared.")
+            if self.tickets and isinstance(ticket := value.get(TICKET), str) and ticket in self.tickets:
+                self.files.append(self.tickets[value.pop(TICKET)])
+                self._limits.check_files(len(self.files), sum(file.size for file in self.files))
             named, any_key = fields.named, fields.named.get("*")
             return {
                 key: self.keep(part, inner)

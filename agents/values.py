@@ -15,6 +15,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from counterfoil.agents.files import File
+
 SCALARS = frozenset({NoneType, bool, int, float, str})
 
 
@@ -85,6 +87,8 @@ def plain(value: Any) -> Any:
             return value.isoformat()
         case set() | frozenset():
             return sorted(map(plain, value), key=_order)
+        case File():
+            raise Unfit("A File can't be a field here. A prompt takes it in a list: [model, file]")
     if is_root_model(value):
         return plain(value.root)
     if (parts := members(value)) is not None:

@@ -16,6 +16,7 @@ from counterfoil.orchestrator.core.state import Status
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, SessionBusy
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.orchestrator.log.codec import Events
+from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.journal import Journal, checked_id
 from counterfoil.orchestrator.log.log import Clock
 from counterfoil.orchestrator.operations import approvals, checkpoint, erase, offers, search
@@ -237,7 +238,8 @@ class Orchestrator:
         return self._describe(journal)
 
     def _describe(self, journal: Journal) -> Run:
-        return describe(journal.state, Events(journal.events.items), self._owner.services.toolkit.agents)
+        agents, files = self._owner.services.toolkit.agents, Files(journal.log, journal.state.request)
+        return describe(journal.state, Events(journal.events.items), agents, files)
 
     async def get(self, run_id: str) -> Run:
         """One run as it stands."""

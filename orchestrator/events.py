@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from counterfoil.agents.files import LoggedFile
 from counterfoil.agents.messages import Frozen, Message, ModelReply, Usage
 from counterfoil.credentials import Claims, Grant, Principal, Scope
 from counterfoil.orchestrator.quota import Spending
@@ -76,6 +77,7 @@ class RunRequested(Input):
     prompt: str
     own_words: tuple[str, ...] | None = None
     """The parts of the prompt that are not quoted. None if no part is."""
+    files: tuple[LoggedFile, ...] = ()
     user: Principal | None = None
     sourced: bool = False
     """The user's permissions are the host's answer, about those that mattered then and no others."""
@@ -202,6 +204,8 @@ class ModelFailed(Input):
     """What the attempt spent, perhaps by an estimate."""
     too_long: bool = False
     """The request doesn't fit the model's context."""
+    file_refused: bool = False
+    """The model can't take one of the request's files."""
 
 
 class ModelPostponed(Decision):
@@ -278,6 +282,8 @@ class CallReturned(Input):
     type = "call.returned"
     call: str
     result: Any = None
+    files: tuple[LoggedFile, ...] = ()
+    """Those that the result describes, in its order."""
     code: int | None = None
     """None for success."""
     message: str | None = None
@@ -311,6 +317,7 @@ class UserPrompted(Input):
     type = "user.prompted"
     prompt: str
     own_words: tuple[str, ...] | None = None
+    files: tuple[LoggedFile, ...] = ()
 
 
 class ToolsRequested(Input):

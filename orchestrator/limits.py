@@ -1,8 +1,11 @@
 """Every bound on a run, in one place."""
 
+from typing import Annotated
+
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from counterfoil.agents.messages import Frozen
+from counterfoil.credentials.model import omitted
 
 
 class Limits(Frozen):
@@ -15,6 +18,10 @@ class Limits(Frozen):
     """Size of a prompt, and of the host's context."""
     max_argument_bytes: PositiveInt = 1_000_000
     max_result_bytes: PositiveInt = 1_000_000
+    max_file_bytes: Annotated[int, Field(gt=0, le=200_000_000)] = omitted(20_000_000)
+    """The files of one prompt, or of one result, together. A model is sent the newest that fit in it."""
+    max_files: PositiveInt = omitted(20)
+    """Their number, in the same way."""
     max_reply_bytes: PositiveInt = 4_000_000
     """Size of one reply of a model: its text, reasoning, calls and provider's data together."""
     max_nesting: int = Field(32, ge=2, le=100)

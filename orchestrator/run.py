@@ -6,12 +6,14 @@ from datetime import datetime
 from typing import Any
 
 from counterfoil.agents.agent import Agent
+from counterfoil.agents.files import File
 from counterfoil.agents.messages import Usage
 from counterfoil.credentials import Grant, Principal
 from counterfoil.orchestrator.core.known import in_words
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, CallState, State, Status
 from counterfoil.orchestrator.events import Event, Target
+from counterfoil.orchestrator.log.files import Files
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,6 +39,8 @@ class Call:
     """When its approval request lapses."""
     targets: tuple[Target, ...] = ()
     """The values that had to be known for it to run unasked, each with where it came from."""
+    files: tuple[File, ...] = ()
+    """Those that its result describes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +50,8 @@ class Run:
     agent: str
     session: str | None
     prompt: str
+    files: tuple[File, ...] = ()
+    """Those of its prompt."""
     status: Status
     output: Any
     """The answer, once the run has completed."""
@@ -70,15 +76,16 @@ class Run:
     events: Sequence[Event] = field(repr=False)
 
 
-def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent]) -> Run:
+def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent], files: Files) -> Run:
     request, ending = state.request, state.ending
-    calls = [(call, describe_call(state, call)) for call in state.calls.values()]
+    calls = [(call, describe_call(state, call, files)) for call in state.calls.values()]
     return Run(
         id=state.id,
         user=request.user,
         agent=request.agent,
         session=request.session,
         prompt=request.prompt,
+        files=files.readable(request.files),
         status=state.status,
         output=_output(state, agents.get(request.agent)),
         error=ending.message if ending else None,
@@ -106,7 +113,8 @@ def _output(state: State, agent: Agent | None) -> Any:
         return output
 
 
-def describe_call(state: State, call: CallState) -> Call:
+def describe_call(state: State, call: CallState, files: Files | None = None) -> Call:
+    returned_files = call.returned.files if call.returned else ()
     outcome = call.denial or call.returned
     return Call(
         id=call.id,
@@ -123,6 +131,7 @@ def describe_call(state: State, call: CallState) -> Call:
         result=call.returned.result if call.returned else None,
         code=_error_code(call),
         targets=call.targets,
+        files=files.readable(returned_files) if files else returned_files,
         expires_at=moment(call.expires_at) if call.expires_at else None,
     )
 

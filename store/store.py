@@ -47,6 +47,10 @@ SELECT 'event', seq, digest, at, NULL FROM counterfoil_event_labels WHERE stream
 UNION ALL
 SELECT 'label', 0, digest, at, NULL FROM counterfoil_stream_labels WHERE stream = (SELECT id FROM s)
 """
+_LAST_WITH = """
+SELECT max(seq) FROM counterfoil_event_labels
+WHERE digest = ? AND stream = (SELECT id FROM counterfoil_streams WHERE name = ?)
+"""
 _HASH = """
 SELECT hash FROM counterfoil_events
 WHERE stream = (SELECT id FROM counterfoil_streams WHERE name = ?) AND seq = {:d}
@@ -307,9 +311,16 @@ class Store:
         rows = await self._fetch(_HASH.format(seq), stream) if storable(stream) else ()
         return rows[0][0] if rows else None
 
-    async def _fetch(self, query: str, *parameter: object) -> Rows:
+    async def last_with(self, stream: str, label: Label) -> int | None:
+        """The `seq` of a stream's last record with this label, if it has one."""
+        rows = await self._fetch(_LAST_WITH, label_digest(label), stream) if storable(stream) else ()
+        return rows[0][0] if rows and isinstance(rows[0][0], int) else None
+
+    async def _fetch(self, query: str, *parameters: object) -> Rows:
         db = self._db
-        return await db.fetch(query if db.dialect == "sqlite" else query.replace("?", "$1"), parameter)
+        if db.dialect != "sqlite":
+            query = query.replace("?", "$1", 1).replace("?", "$2", 1)
+        return await db.fetch(query, parameters)
 
     async def try_lock(self, name: str) -> Lock | None:
         """Take a lock that excludes all handles in all processes, this one too. None if it is taken."""

@@ -9,6 +9,7 @@ from decimal import Decimal
 from functools import singledispatch
 from typing import Any
 
+from counterfoil.agents.files import File
 from counterfoil.agents.messages import Message, ToolCall, Usage
 from counterfoil.credentials.grants import add, amount
 from counterfoil.orchestrator import events as ev
@@ -129,7 +130,7 @@ def _grant_issued(event: ev.GrantIssued, state: State) -> None:
     if event.grant.expires_at is not None:
         state.expiring[event.grant.id] = agent
     if not agent.outside:
-        _say(agent, Message(role="user", content=prompt))
+        _say(agent, Message(role="user", content=prompt, files=() if event.call else state.request.files))
         _make_ready(state, agent)
 
 
@@ -245,7 +246,7 @@ def _call_returned(event: ev.CallReturned, state: State) -> None:
     call.returned, call.unknown = event, event.code == 504
     state.results.append((state.seq, call, event))
     if call.phase == "running":  # otherwise it comes too late for the model, and is only for the record
-        _settle(state, call, event.code, event.message, event.result)
+        _settle(state, call, event.code, event.message, event.result, event.files)
 
 
 @_evolve.register
@@ -415,7 +416,14 @@ def _queue(state: State, call: CallState) -> None:
     _unpark(state)
 
 
-def _settle(state: State, call: CallState, code: int | None, message: str | None, result: Any = None) -> None:
+def _settle(
+    state: State,
+    call: CallState,
+    code: int | None,
+    message: str | None,
+    result: Any = None,
+    files: tuple[File, ...] = (),
+) -> None:
     """Give a call its one result."""
     outcome: dict[str, Any] = {"status": "SUCCESS", "result": result}
     if code is not None:
@@ -429,6 +437,7 @@ def _settle(state: State, call: CallState, code: int | None, message: str | None
         content=_as_json(outcome),
         call_id=call.id,
         calls_made=tuple(state.calls[made].as_made() for made in made_by_child),
+        files=files,
     )
     _assign(state, call, None)
     state.waiting.pop(call.id, None)

@@ -23,7 +23,7 @@ def summarize(state: State) -> ev.GateSummarized | None:
     calls = {call.id: call for agent in state.agents.values() for call in agent.open_calls.values()}
     calls |= state.uncollected
     return ev.GateSummarized(
-        request=state.request.model_copy(update={"prompt": "", "own_words": None}),
+        request=state.request.model_copy(update={"prompt": "", "own_words": None, "files": ()}),
         rules=state.rules.version,
         withheld=tuple(sorted(state.withheld)),
         last_revision_hash=state.revision_hash,

@@ -87,7 +87,8 @@ def on_failed(state: State, event: ev.ModelFailed, facts: Facts) -> Decisions:
         # The cause is for the operator: a parent's model hears only that it failed.
         cause = "." if agent.parent else f": {event.error}"
         message = f"{agent.name}'s model failed{cause}"
-        yield from stop(state, agent, "model_error", message, facts, unusable_prompt=event.too_long)
+        unusable = event.too_long or event.file_refused
+        yield from stop(state, agent, "model_error", message, facts, unusable_prompt=unusable)
 
 
 def stop(

@@ -12,7 +12,7 @@ from counterfoil.relations.changes import Change
 
 RUNS, SESSIONS, CATALOGUES, RELATIONS = "run/", "session/", "catalogue/", "relations/"
 KEYS, CHECKPOINTS, SNAPSHOTS = "keys", "checkpoint/", "snapshot/"
-QUOTAS = "quota/"
+QUOTAS, FILES = "quota/", "files/"
 ERASED = "erased"
 """The state of a stream that begins with a tombstone."""
 

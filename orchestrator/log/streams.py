@@ -16,6 +16,8 @@ from counterfoil.orchestrator.events import Event
 from counterfoil.orchestrator.log.codec import decode, encode
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import KEYS, KeyPublished
+from counterfoil.store.changes import size_of
+from counterfoil.store.store import MAX_BYTES_HASHED_ON_LOOP
 
 notices = logging.getLogger("counterfoil.reading")
 """What a reader could not check, or had to pass over."""
@@ -182,7 +184,12 @@ class Streams:
     async def append(self, *appends: db.Append) -> db.Head:
         """All or nothing. Returns the new head of the first stream."""
         keys = await self.signer(appends[0].at)
-        sealed = [self.seal(append, keys) for append in appends]
+
+        def seal_all() -> list[tuple[db.Append, db.Head]]:
+            return [self.seal(append, keys) for append in appends]
+
+        is_small = size_of(appends) <= MAX_BYTES_HASHED_ON_LOOP
+        sealed = seal_all() if is_small else await anyio.to_thread.run_sync(seal_all)
         await self.store.append(*(append for append, _ in sealed))
         return sealed[0][1]
 

@@ -6,16 +6,20 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+from counterfoil import store as db
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import ToolError
-from counterfoil.agents.results import ResultLimits, TooLarge
+from counterfoil.agents.files import NoContent, in_memory
+from counterfoil.agents.results import ResultLimits, TooLarge, WithFiles
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.tools import Tool
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.denials import UNKNOWN
 from counterfoil.orchestrator.core.state import CallState, State
+from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.log.codec import storable
+from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.sent import freeze_delegation, parse
 from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.host import is_ours, logger, report
@@ -91,7 +95,18 @@ class Calling:
                 returned = ev.CallReturned(call=call.id, code=500, message=FAILED, detail=cause)
         finally:
             tokens.close()
+        if returned.files:
+            returned = await self._save_files(state, call, returned)
         return storable(returned, tokens.redact)
+
+    async def _save_files(self, state: State, call: CallState, returned: ev.CallReturned) -> ev.CallReturned:
+        try:
+            files = tuple([await in_memory(file) for file in returned.files])
+            await Files(self._services.log, state.request).save(files)
+        except (NoContent, CounterfoilError, db.StoreError) as error:
+            cause = report(f"A file from {call.tool} can't be stored in run {state.id}.", error, self._redact)
+            return ev.CallReturned(call=call.id, code=500, message=f"{UNREADABLE}.", detail=cause)
+        return returned.model_copy(update={"files": files})
 
     def _seconds_for(self, tool: Tool) -> float:
         return tool.timeout or self._limits.tool_seconds
@@ -108,7 +123,16 @@ class Calling:
         self, tool: Tool, call: CallState, ctx: ToolContext, redact: Callable[[str], str]
     ) -> ev.CallReturned:
         arguments = dict(call.arguments or {})
-        limits = ResultLimits(self._limits.max_result_bytes, self._limits.max_nesting)
+        limits = ResultLimits(
+            self._limits.max_result_bytes,
+            self._limits.max_nesting,
+            self._limits.max_file_bytes,
+            self._limits.max_files,
+        )
+
+        def returned(projected: Any) -> ev.CallReturned:
+            result, files = projected if isinstance(projected, WithFiles) else (projected, ())
+            return ev.CallReturned(call=call.id, result=result, files=files)
 
         def unreadable(error: Exception) -> ev.CallReturned:
             if isinstance(error, TooLarge):
@@ -120,13 +144,13 @@ class Calling:
 
         def finish(value: Any) -> ev.CallReturned:
             try:
-                return ev.CallReturned(call=call.id, result=tool.project(value, limits))
+                return returned(tool.project(value, limits))
             except Exception as error:
                 return unreadable(error)
 
         async def finish_on_loop(value: Any) -> ev.CallReturned:
             try:
-                return ev.CallReturned(call=call.id, result=await tool.project_on_loop(value, limits))
+                return returned(await tool.project_on_loop(value, limits))
             except Exception as error:
                 return unreadable(error)
 

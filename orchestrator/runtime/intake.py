@@ -10,18 +10,20 @@ from weakref import WeakValueDictionary
 
 from counterfoil import store as db
 from counterfoil.agents.context import CURRENT
+from counterfoil.agents.files import File
 from counterfoil.agents.values import nests_deeper
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.rules import TODAY
 from counterfoil.orchestrator.errors import BadRequest, Conflict, CounterfoilError, Forbidden, NotFound
 from counterfoil.orchestrator.log.codec import storable
+from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.advice import Advice
 from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
-from counterfoil.orchestrator.runtime.prompts import Prompt, read_prompt
+from counterfoil.orchestrator.runtime.prompts import Prompt, read_prompt, take_files
 from counterfoil.orchestrator.runtime.telemetry import spans_for
 from counterfoil.orchestrator.runtime.updates import Listener
 
@@ -73,9 +75,10 @@ class Intake(Generic[D]):
     async def _admit(
         self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool
     ) -> tuple[str, D | None]:
-        request = await self._completed(request)
+        files = await take_files(request.files, self._services.catalogue.limits)
+        request = await self._completed(request.model_copy(update={"files": files}))
         # Once the append has begun it may land, so it runs to its end even if the caller leaves.
-        task = self._dispatcher.spawn(self._record(request, listener, chosen_id=chosen_id))
+        task = self._dispatcher.spawn(self._record(request, files, listener, chosen_id=chosen_id))
         try:
             return request.run, await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -107,7 +110,7 @@ class Intake(Generic[D]):
             raise BadRequest("scope= takes a Scope(...).")
         if asked.scope is not None:
             self._services.toolkit.check_scope(asked.scope)
-        prompt, own_words = read_prompt(asked.prompt)
+        prompt, own_words, files = read_prompt(asked.prompt)
         try:
             context = json.dumps(asked.context, allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
@@ -130,6 +133,7 @@ class Intake(Generic[D]):
             agent=agent,
             prompt=prompt,
             own_words=own_words,
+            files=files,
             user=asked.user,
             sourced=bool(asked.user and self._services.host.source),
             session=asked.session,
@@ -165,21 +169,21 @@ class Intake(Generic[D]):
             ) from error
 
     async def _record(
-        self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool
+        self, request: ev.RunRequested, files: tuple[File, ...], listener: Listener | None, *, chosen_id: bool
     ) -> D | None:
         log = self._services.log
         self._dispatcher.require_open()
         while not (chosen_id and await self._is_known(request)):
-            after, joins = None, []
+            after, others = None, await Files(log, request).appends(files)
             if request.session is not None:
                 after, join = await self._dispatcher.sessions.place(request)
-                joins = [join]
+                others.append(join)
             journal = Journal(log, request.model_copy(update={"after": after, "at": log.now()}))
             journal.begin(await journal.tenant.refresh())
             if request.user and not request.trial:
                 self._advice.consider(request.user, journal.tenant.graph.at())
             try:
-                await journal.commit(*(() if journal.state.ending else joins))
+                await journal.commit(*(() if journal.state.ending else others))
             except db.Conflict:
                 chosen_id = True
                 continue
@@ -207,6 +211,7 @@ def _identity(request: ev.RunRequested) -> object:
         request.agent,
         request.prompt,
         request.own_words,
+        request.files,
         request.session,
         request.scope,
         request.trial,

@@ -20,6 +20,8 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.requests import definitions, model_request
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.log.codec import storable
+from counterfoil.orchestrator.log.files import Files
+from counterfoil.orchestrator.runtime.attachments import attach
 from counterfoil.orchestrator.runtime.host import is_ours, logger, report
 from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.telemetry import Spans
@@ -32,15 +34,26 @@ class Thinking:
             access.catalogue,
             access.keys.redact,
         )
-        self._earlier = earlier
+        self._log, self._earlier = services.log, earlier
         self._definitions: dict[str, tuple[ev.ToolsOffered | None, tuple[ToolDefinition, ...]]] = {}
 
     async def think(
         self, state: State, agent: AgentState, emit: Emit | None, spans: Spans | None
     ) -> ev.ModelReplied | ev.ModelFailed:
         request = model_request(state, agent, self._catalogue, self._earlier, self._tools(state, agent))
-        asking = self._ask(state, agent, request, emit)
-        return await (spans.chat(agent, request, asking) if spans else asking)
+        files, limits = Files(self._log, state.request), self._catalogue.limits
+
+        async def ask(request: ModelRequest) -> ev.ModelReplied | ev.ModelFailed:
+            asking = self._ask(state, agent, request, emit)
+            return await (spans.chat(agent, request, asking) if spans else asking)
+
+        outcome = await ask(sent := attach(request, files, limits))
+        # An earlier run's file, which another model took, must not fail every later run of the session.
+        earlier = len(request.messages) - len(agent.messages)
+        is_refused = isinstance(outcome, ev.ModelFailed) and outcome.file_refused
+        if is_refused and any(message.files for message in sent.messages[:earlier]):
+            return await ask(attach(request, files, limits, start=earlier))
+        return outcome
 
     async def _ask(
         self, state: State, agent: AgentState, request: ModelRequest, emit: Emit | None
@@ -63,6 +76,7 @@ class Thinking:
                 retry_after=after,
                 usage=error.usage or (meter.estimate(request) if meter.answering else None),
                 too_long=error.too_long,
+                file_refused=error.file_refused,
             )
         except BaseException as error:
             if is_ours(error):

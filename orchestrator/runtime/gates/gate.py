@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from counterfoil.agents.calls import to_text
@@ -16,13 +17,14 @@ from counterfoil.orchestrator.core.requests import definitions
 from counterfoil.orchestrator.core.state import ROOT, State
 from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden
 from counterfoil.orchestrator.log.codec import storable
+from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.run import Run, describe
 from counterfoil.orchestrator.runtime.gates.driver import GateDriver
 from counterfoil.orchestrator.runtime.gates.holders import Holders
 from counterfoil.orchestrator.runtime.gates.visits import Outcome, Reply, Visit, digest_of
 from counterfoil.orchestrator.runtime.intake import outside_tools
-from counterfoil.orchestrator.runtime.prompts import Prompt, read_prompt
+from counterfoil.orchestrator.runtime.prompts import Prompt, read_prompt, take_files
 from counterfoil.orchestrator.runtime.services import Services
 
 MAX_NAME_CHARACTERS = 256
@@ -36,6 +38,7 @@ class Gate:
     def __init__(self, services: Services, holders: Holders, driver: GateDriver, grant: str) -> None:
         self._services, self._holders, self._driver = services, holders, driver
         self._limits = driver.access.catalogue.limits
+        self._files = Files(services.log, driver.journal.state.request)
         self.run_id, self.grant = driver.journal.state.id, grant
 
     def __repr__(self) -> str:
@@ -64,7 +67,7 @@ class Gate:
         `run` is the body of an `ExternalTool`, and gets the checked arguments as keywords.
         """
         outcome = await self._attend(name, self._as_text(arguments), key, body=self._body(name, run))
-        return outcome.reply
+        return replace(outcome.reply, files=self._files.readable(outcome.reply.files))
 
     async def delegate(
         self, agent: str, *, scope: Scope | None = None, task: str = "", key: str | None = None
@@ -86,9 +89,11 @@ class Gate:
             raise BadRequest(
                 "Only the first agent hears from the user. Give a sub-agent's task to `delegate`."
             )
-        text, own_words = read_prompt(prompt)
+        text, own_words, files = read_prompt(prompt)
         self._check_size(text, self._limits.max_prompt_bytes, "A prompt", "max_prompt_bytes")
-        prompted = self._storable(ev.UserPrompted(prompt=text, own_words=own_words))
+        files = await take_files(files, self._limits)
+        await self._files.save(files)
+        prompted = self._storable(ev.UserPrompted(prompt=text, own_words=own_words, files=files))
         if await self._driver.append(prompted, lambda state: state.ending):
             raise Conflict(f"Run {self.run_id} has ended. Open a gate with another run_id.")
 
@@ -100,7 +105,7 @@ class Gate:
             raise BadRequest(f"An answer may be nested at most {self._limits.max_nesting} deep.")
         await self._driver.append(self._storable(ev.AgentFinished.model_validate_json(text)), lambda _: None)
         journal = await Journal.load(self._services.log, self.run_id)
-        return describe(journal.state, journal.events, {})
+        return describe(journal.state, journal.events, {}, self._files)
 
     def _offered(self, state: State) -> tuple[ToolDefinition, ...]:
         agent = state.agents[self.grant]

@@ -5,16 +5,19 @@ from collections import OrderedDict
 from weakref import WeakValueDictionary
 
 from counterfoil import store as db
+from counterfoil.agents.files import File
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import ROOT, State
 from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden, NotFound, Unavailable
 from counterfoil.orchestrator.log.codec import storable
+from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.gate_journal import GateJournal
 from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.gates.driver import GateDriver
 from counterfoil.orchestrator.runtime.gates.gate import Gate
 from counterfoil.orchestrator.runtime.gates.holders import Holders
 from counterfoil.orchestrator.runtime.intake import outside_tools
+from counterfoil.orchestrator.runtime.prompts import take_files
 from counterfoil.orchestrator.runtime.services import Services
 
 KEPT_GATES = 256
@@ -34,15 +37,17 @@ class Gates:
         outside_tools("open a gate")
         if client is not None and not (isinstance(client, str) and 0 < len(client) <= MAX_CLIENT_CHARACTERS):
             raise BadRequest(f"client= takes text of 1 to {MAX_CLIENT_CHARACTERS} characters.")
-        request = await self._completed(request.model_copy(update={"gate": True, "client": client}))
+        files = await take_files(request.files, self._services.catalogue.limits)
+        request = request.model_copy(update={"gate": True, "client": client, "files": files})
+        request = await self._completed(request)
         async with self._loading.setdefault(request.run, asyncio.Lock()):
             driver, is_new = self._drivers.get(request.run), False
             if driver is None:
-                driver, is_new = await self._load_or_create(request)
+                driver, is_new = await self._load_or_create(request, files)
             self._keep(driver)
         gate = Gate(self._services, self._holders, driver, ROOT)
         if not is_new:
-            await self._reopen(driver, request)
+            await self._reopen(driver, request, files)
         return gate
 
     def notify(self, state: State) -> None:
@@ -65,14 +70,16 @@ class Gates:
             raise Unavailable("The permission source gave no answer, so no gate was opened. Try again.")
         return storable(request.model_copy(update={"catalogue": access.digest}), access.keys.redact)
 
-    async def _load_or_create(self, request: ev.RunRequested) -> tuple[GateDriver, bool]:
+    async def _load_or_create(
+        self, request: ev.RunRequested, files: tuple[File, ...]
+    ) -> tuple[GateDriver, bool]:
         log, access = self._services.log, await self._services.write_access()
         journal, is_new = None, False
         while journal is None:
             try:
                 journal = await GateJournal.load_recent(log, request.run)
             except NotFound:
-                journal = await self._create(request)
+                journal = await self._create(request, files)
                 is_new = journal is not None
         if not journal.state.request.gate:
             raise Conflict(f"The run id {request.run} is taken by a run that is no gate. Use a new one.")
@@ -82,16 +89,17 @@ class Gates:
             raise Conflict("This orchestrator is closing. Open the gate in another.")
         return GateDriver(self._services, access, journal, self._holders), is_new
 
-    async def _create(self, request: ev.RunRequested) -> GateJournal | None:
+    async def _create(self, request: ev.RunRequested, files: tuple[File, ...]) -> GateJournal | None:
         """None if another process was first."""
         log = self._services.log
+        appends = await Files(log, request).appends(files)
         journal = GateJournal(log, request.model_copy(update={"at": log.now()}))
         revision = await journal.tenant.refresh()
         journal.begin(revision)
         if not journal.state.ending:
             journal.feed(ev.GateOpened(catalogue=request.catalogue), journal.now(), revision)
         try:
-            await journal.commit()
+            await journal.commit(*(() if journal.state.ending else appends))
         except db.Conflict:
             return None
         return journal
@@ -103,7 +111,7 @@ class Gates:
         if len(self._recent) > KEPT_GATES:
             self._recent.popitem(last=False)
 
-    async def _reopen(self, driver: GateDriver, request: ev.RunRequested) -> None:
+    async def _reopen(self, driver: GateDriver, request: ev.RunRequested, files: tuple[File, ...]) -> None:
         """The user may have lost permissions since it was first opened, and can't gain any."""
         first = driver.journal.state.request
         if _identity(first) != _identity(request):
@@ -115,8 +123,11 @@ class Gates:
         if not ending and (lost := self._lost_permissions(first, request) - withheld):
             opened = ev.GateOpened(catalogue=request.catalogue, withheld=tuple(sorted(lost)))
             ending = await driver.append(opened, lambda state: state.ending)
-        if not ending and request.prompt:
-            prompted = ev.UserPrompted(prompt=request.prompt, own_words=request.own_words)
+        if not ending and (request.prompt or files):
+            await Files(self._services.log, first).save(files)
+            prompted = ev.UserPrompted(
+                prompt=request.prompt, own_words=request.own_words, files=request.files
+            )
             ending = await driver.append(prompted, lambda state: state.ending)
         if ending:
             if ending.status == "completed":

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from counterfoil.agents.files import File
 from counterfoil.agents.tools import Tool
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import CallState, State
@@ -26,6 +27,8 @@ class Reply:
     """The error code in `content`. 504 means that the call may have had its effect."""
     pending: tuple[str, ...] = ()
     """The ids to approve: the call's own or, for a delegation, those of its sub-agents' calls."""
+    files: tuple[File, ...] = ()
+    """Those that the tool returned. `content` only describes them."""
 
 
 class Outcome(NamedTuple):
@@ -53,7 +56,14 @@ def _reply_to(call: CallState) -> Reply:
     status: Literal["ok", "error", "denied"] = "ok" if code is None else "error"
     if call.denial and code != 504:
         status = "denied"
-    return Reply(id=call.id, status=status, content=call.result.content, result=told.get("result"), code=code)
+    return Reply(
+        id=call.id,
+        status=status,
+        content=call.result.content,
+        result=told.get("result"),
+        code=code,
+        files=call.result.files,
+    )
 
 
 @dataclass(eq=False)
