@@ -311,6 +311,7 @@ class Orchestrator:
         tenant: str | None = None,
         session: str | None = None,
         agent: str | None = None,
+        client: str | None = None,
         status: Status | None = None,
         tool: str | None = None,
         had: search.Had | None = None,
@@ -325,6 +326,7 @@ class Orchestrator:
             tenant=tenant,
             session=session,
             agent=agent,
+            client=client,
             status=status,
             tool=tool,
             had=had,
@@ -516,7 +518,7 @@ class Orchestrator:
         return keys.jwks()
 
 
-# What the command line needs beyond the public API. None of it is exported.
+# What the command line and the server need beyond the public API. None of it is exported.
 
 
 def setup_of(app: Orchestrator) -> Setup:
@@ -526,6 +528,10 @@ def setup_of(app: Orchestrator) -> Setup:
 def replace_setup(app: Orchestrator, setup: Setup) -> None:
     """For `--db` and `--keys`, before the orchestrator is opened."""
     app._setup = setup
+
+
+def is_open(app: Orchestrator) -> bool:
+    return app._opened is not None
 
 
 def code_of(app: Orchestrator) -> AbstractAsyncContextManager[Code | None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
@@ -18,7 +19,7 @@ from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_m
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import NotConnected, ToolError
 from counterfoil.agents.mcp.link import Link, Throttled, Transport, logger
-from counterfoil.agents.mcp.tools import RemoteTool
+from counterfoil.agents.mcp.tools import RemoteTool, UserToken
 from counterfoil.agents.retry_after import retry_after
 
 MAX_EVENT_BYTES = 32 * 2**20
@@ -28,6 +29,10 @@ THROTTLED_WAITS_SECONDS = (0.5, 1.0, 2.0)
 """The wait before each further try after a 429, unless the server names one."""
 MAX_THROTTLED_SECONDS = 30.0
 BUSY = "The tool's service is busy, so the call did not run. Try again later."
+NO_TOKEN = "The user's token for this tool's service could not be had, so the call did not run."
+
+_TOKEN = re.compile(r"[!#-\[\]-~]{8,}")
+"""Visible ASCII that JSON never escapes, and long enough to be found in a result and removed."""
 
 
 class Connection(ABC):
@@ -124,9 +129,16 @@ def _same(listed: types.Tool, pinned: types.Tool) -> bool:
 class Http(Connection):
     """No two calls share a session, a cookie or a socket, so none can go out under another's token."""
 
-    def __init__(self, seconds: float, url: str, audience: str | None, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        seconds: float,
+        url: str,
+        audience: str | None,
+        headers: Mapping[str, str],
+        user_token: UserToken | None,
+    ) -> None:
         super().__init__(seconds)
-        self._url, self._audience, self._headers = url, audience, headers
+        self._url, self._audience, self._headers, self._user_token = url, audience, headers, user_token
         self._tls = httpx2.create_ssl_context()
 
     async def start(self) -> tuple[list[types.Tool] | None, str]:
@@ -157,12 +169,30 @@ class Http(Connection):
     async def _send_once(
         self, tool: RemoteTool, arguments: dict[str, Any], ctx: ToolContext
     ) -> types.CallToolResult:
-        token = None if self._audience is None else ctx.token(self._audience)
+        token = await self._token_for(tool, ctx)
         link = self._connect(token, _argument_headers(tool.listed, arguments), listing=False)
         try:
-            return await link.call(tool, arguments)
+            result = await link.call(tool, arguments)
         finally:
             link.close()
+        return _without_token(result, token) if token and self._user_token else result
+
+    async def _token_for(self, tool: RemoteTool, ctx: ToolContext) -> str | None:
+        if self._user_token is None:
+            return None if self._audience is None else ctx.token(self._audience)
+        try:
+            # A wait that used up the tool's own time would make the outcome unknown.
+            async with asyncio.timeout(min(self._seconds, (tool.timeout or math.inf) / 2)):
+                token = await self._user_token(ctx)
+        except ToolError:
+            raise
+        except Exception as error:  # its text may hold a token
+            logger.error("token= raised %s for a call of %s.", type(error).__name__, tool.name)
+            raise ToolError(NO_TOKEN, 503) from None
+        if not (isinstance(token, str) and _TOKEN.fullmatch(token)):
+            logger.error("token= must return the token alone: 8 or more visible ASCII characters.")
+            raise ToolError(NO_TOKEN, 503)
+        return token
 
     def _connect(self, token: str | None, call_headers: Mapping[str, str], *, listing: bool) -> Link:
         headers = httpx2.Headers(self._headers)
@@ -204,6 +234,14 @@ class Http(Connection):
             ) as streams,
         ):
             yield streams
+
+
+def _without_token(result: types.CallToolResult, token: str) -> types.CallToolResult:
+    """The orchestrator removes the tokens that it minted itself, and never sees this one."""
+    text = result.model_dump_json(by_alias=True, exclude_unset=True)
+    if token not in text:
+        return result
+    return types.CallToolResult.model_validate_json(text.replace(token, "[redacted]"))
 
 
 async def _is_call(request: httpx2.Request) -> bool:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from counterfoil.agents.access import seconds
 from counterfoil.agents.errors import DefinitionError, defining
 from counterfoil.agents.extras import require
-from counterfoil.agents.mcp.tools import AbsentTool, MCPTool, RemoteTool
+from counterfoil.agents.mcp.tools import AbsentTool, MCPTool, RemoteTool, UserToken
 from counterfoil.agents.tools import Tool, ToolSource
 
 if TYPE_CHECKING:
@@ -125,7 +125,8 @@ class HttpServer(_Server):
     """A server on streamable HTTP. Each call carries its own token for `audience`.
 
     `headers` go with every request, except that the token replaces their `Authorization`. For a server
-    that takes only a credential of its own, give that in `headers`, and `audience=None`.
+    that takes only a credential of its own, give that in `headers`, and `audience=None`. For one
+    that takes a token of each user, give `audience=None` and `token`, an `async (ctx)` that returns it.
     """
 
     def __init__(
@@ -136,6 +137,7 @@ class HttpServer(_Server):
         tools: Iterable[MCPTool],
         prefix: str = "",
         headers: Mapping[str, str] | None = None,
+        token: UserToken | None = None,
         connect_timeout: float | timedelta = 30,
         connected: bool = True,
         optional: bool = False,
@@ -147,11 +149,16 @@ class HttpServer(_Server):
             raise DefinitionError("Take the user and password out of the address, and give them in headers=")
         if audience is not None and (not isinstance(audience, str) or not audience.strip()):
             raise DefinitionError("audience= takes the name that the server checks tokens for, or None")
+        if token is not None and not callable(token):
+            raise DefinitionError("token= takes an `async def token(ctx)`. Give a fixed one in headers=")
+        if token is not None and audience is not None:
+            raise DefinitionError("A call carries one token. With token=, give audience=None")
         self._url, self._audience, self._headers = url, audience, dict(headers or {})
+        self._token = token
         label = parts.netloc  # a path or a query may be a secret
         super().__init__(label, tools, prefix, connect_timeout, connected, optional)
 
     def _connection(self) -> "Connection":
         from counterfoil.agents.mcp.connections import Http
 
-        return Http(self._seconds, self._url, self._audience, self._headers)
+        return Http(self._seconds, self._url, self._audience, self._headers, self._token)

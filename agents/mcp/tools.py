@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 MAX_ERROR_CHARACTERS = 2_000
 
 Send = Callable[["RemoteTool", dict[str, Any], ToolContext], Awaitable["types.CallToolResult"]]
+UserToken = Callable[[ToolContext], Awaitable[str]]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from counterfoil.orchestrator.cli import (
     relations,
     replay,
     runs,
+    serve,
     show,
     tools,
     worker,
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # a traceback's locals could hold keys
     rich_markup_mode=None,
 )
-for noun in demo, runs, show, replay, propose, control, log, tools, keys, relations, worker:
+for noun in demo, runs, show, replay, propose, control, log, tools, keys, relations, serve, worker:
     app.add_typer(noun.commands)
 
 

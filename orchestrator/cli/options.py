@@ -79,7 +79,7 @@ Session = Annotated[str | None, Option(metavar="NAME", help="Only this session's
 Agent = Annotated[str | None, Option(metavar="NAME", help="Only with this agent.")]
 Tool = Annotated[str | None, Option(metavar="NAME", help="Only with a call of this tool.")]
 Status = Annotated[
-    str | None, Option(metavar="NAME", help="queued, running, waiting, completed, failed or cancelled.")
+    str | None, Option(metavar="NAME", help="queued, running, waiting, open, completed, failed or cancelled.")
 ]
 Had = Annotated[str | None, Option(metavar="WHAT", help="denial, approval, or unknown (an outcome).")]
 Since = Annotated[

@@ -123,7 +123,9 @@ async def export(
     async with application(Place(db, keys, app)) as opened:
         run_id = await find_run(log_of(opened), run)
         await opened.export(run_id, output, model=model, add=_tuples(add), remove=_tuples(remove))
-    say(f"Wrote run {run_id} to {output}. It holds prompts and tool results: share it with care.")
+        client = (await opened.get(run_id)).client
+    shown = f"run {run_id}, a gate of {client}," if client else f"run {run_id}"
+    say(f"Wrote {shown} to {output}. It holds prompts and tool results: share it with care.")
 
 
 def _tuples(texts: list[str] | None) -> list[tuple[str, str, str]]:

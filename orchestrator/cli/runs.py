@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
+Client = Annotated[str | None, Option(metavar="NAME", help="Only the gates of this program.")]
 Object = Annotated[str | None, Option(metavar="TYPE:ID", help="Only calls that named it, as employee:42.")]
 Allowed = Annotated[bool | None, Option("--allowed/--denied", help="Only these. By default both.")]
 Code = Annotated[str | None, Option(metavar="CODE", help="Only denials for this, such as relation.")]
@@ -50,6 +51,7 @@ async def runs(
     tenant: Tenant = None,
     session: Session = None,
     agent: Agent = None,
+    client: Client = None,
     tool: Tool = None,
     status: Status = None,
     had: Had = None,
@@ -66,7 +68,7 @@ async def runs(
     filters |= {"tool": tool, "status": status, "had": had, "since": since, "until": until}
     async with application(Place(db, keys)) as app:
         before = before and await find_run(log_of(app), before)
-        found = await app.runs(**filters, before=before, limit=limit + 1)
+        found = await app.runs(**filters, client=client, before=before, limit=limit + 1)
     page = [_run_json(run) for run in found[:limit]]
     if json:
         print_json(page)
@@ -84,6 +86,7 @@ def _run_json(run: Run) -> dict[str, Any]:
         "session": run.session,
         "agent": run.agent,
         "trial": run.trial,
+        "client": run.client,
         "status": run.status,
         "reason": run.reason,
         "error": run.error,
@@ -104,7 +107,8 @@ def _run_row(run: dict[str, Any]) -> list[object]:
         calls.append(f", {run['unknown']} unknown", "yellow")
     status = safe(run["status"], STATUS_STYLES.get(run["status"], ""))
     user, prompt = who(run["user"], run["tenant"]), safe(run["prompt"], width=40)
-    return [run["id"], when(run["requested_at"]), user, run["agent"], status, calls, prompt]
+    agent = f"{run['agent']} via {run['client']}" if run["client"] else run["agent"]
+    return [run["id"], when(run["requested_at"]), user, safe(agent, width=80), status, calls, prompt]
 
 
 @commands.command()

@@ -179,12 +179,15 @@ def _heading(state: State) -> Iterator[Text]:
     run = summary(state)
     yield _field("Run", state.id, "bold")
     yield _field("User", who(run["user"], run["tenant"]))
+    if run["client"]:
+        yield _field("Client", run["client"])
     if run["session"]:
         yield _field("Session", run["session"])
     if run["trial"]:
         yield _field("Trial", run["trial"], "yellow")
     yield _field("Requested", f"{when(run['requested_at'])}, of {run['agent']}")
-    yield _field("Prompt", run["prompt"])
+    if run["prompt"] or not state.request.gate:
+        yield _field("Prompt", run["prompt"])
     status = state.status + (f" ({run['reason']})" if run["reason"] else "")
     outcome = _field("Outcome", status, STATUS_STYLES.get(state.status, ""))
     outcome.append(f" · {count(run['calls'], 'call')} ran")

@@ -43,6 +43,8 @@ class Query:
     allowed: bool | None = None
     object: str | None = None
     reason: str | None = None
+    # Of runs and calls:
+    client: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in ("had", get_args(Had)), ("status", get_args(Status)):
@@ -59,7 +61,9 @@ class Query:
 
     @property
     def labels(self) -> list[tuple[str, str]]:
-        labels = [(key, getattr(self, key)) for key in ("tenant", "session", "agent", "tool", "had")]
+        labels = [
+            (key, getattr(self, key)) for key in ("tenant", "session", "agent", "client", "tool", "had")
+        ]
         if isinstance(self.user, Principal):  # another tenant may have a user of the same name
             labels += [("user", self.user.id), ("tenant", self.user.tenant)]
         else:

@@ -16,6 +16,7 @@ function showHeading() {
     run.unknown && el("span.badge.waiting", `${count(run.unknown, "outcome")} unknown`));
   const facts = [
     run.user ?? "no user", run.tenant !== "default" && "tenant " + run.tenant, run.session && "session " + run.session,
+    run.client && "client " + run.client,
     clock(events[0].at).slice(0, 19) + " UTC", duration(events.at(-1).at - events[0].at),
     count(run.calls, "call"), run.tokens && count(run.tokens, "token"),
   ];

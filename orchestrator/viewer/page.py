@@ -73,7 +73,7 @@ def _data(recording: Recording) -> str:
 
 
 def _run(state: State) -> dict[str, Any]:
-    shown = "id", "user", "tenant", "session", "trial", "status", "prompt", "calls", "unknown"
+    shown = "id", "user", "tenant", "session", "client", "trial", "status", "prompt", "calls", "unknown"
     run = {key: value for key, value in summary(state).items() if key in shown}
     return run | {"answer": answer(state), "tokens": state.usage.total_tokens}
 

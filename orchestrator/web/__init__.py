@@ -1,1 +1,12 @@
-"""The ways in over a network: an ASGI application that serves MCP, and what authenticates its callers."""
+"""Your agents' tools over a network, for callers who are authenticated. Needs the `server` extra."""
+
+from counterfoil.agents.extras import require
+
+require("mcp", "server")  # before the imports below, which would fail without naming the fix
+
+from counterfoil.orchestrator.web.asgi import service  # noqa: E402
+from counterfoil.orchestrator.web.callers import Anonymous  # noqa: E402
+from counterfoil.orchestrator.web.exchange import TokenExchange  # noqa: E402
+from counterfoil.orchestrator.web.oidc import OIDC  # noqa: E402
+
+__all__ = ["OIDC", "Anonymous", "TokenExchange", "service"]

@@ -14,13 +14,17 @@ from pydantic import BaseModel
 
 from counterfoil.orchestrator.cli import app as cli
 
-MODULES = "agents agents.mcp agents.models agents.testing credentials orchestrator relations store"
+MODULES = """
+    agents agents.mcp agents.models agents.testing credentials relations store orchestrator orchestrator.web
+    orchestrator.adapters.langgraph orchestrator.adapters.openai_agents orchestrator.adapters.pydantic_ai
+"""
 # What one package needs of another's exported class, and constructors that only the library calls.
 INTERNAL = re.compile(
     r"""agents\.(Agent\.(instruct\b|load_output|output_schema|parse_output) | Related\.spec | Tool[.(:]
       | ExternalTool\.)
     | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider | store\.Store\.in_state
     | relations\.(Graph\.(apply|at|plan) | Decision[(:])
+    | orchestrator\.adapters\.\w+\.(Gate\w+\. | GatedAgent\( | Gated\((?!gate\)))  # a framework's own
     | orchestrator\.(Event\.compact | Quota\.counter
       | (Call|Divergence|Flip|Gate|Relations|Replay|Reply|Run|Stream|Update|WhatIf)[(:])
     """,

@@ -30,6 +30,7 @@ from counterfoil.orchestrator.runtime.services import Services
 MAX_NAME_CHARACTERS = 256
 """Of a key, and of a tool's name."""
 E = TypeVar("E", bound=ev.Input)
+T = TypeVar("T")
 
 
 class Gate:
@@ -154,3 +155,8 @@ class Gate:
 
     def _storable(self, event: E) -> E:
         return storable(event, self._driver.access.keys.redact)
+
+
+async def read_state(gate: Gate, read: Callable[[State], T]) -> T:
+    """Look at a gate's run as it stands in the log. This is not exported."""
+    return await gate._driver.append(None, read)

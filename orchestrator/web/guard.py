@@ -1,0 +1,95 @@
+"""What every request that acts for a user has to pass: its origin, its credentials and the limits."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from counterfoil.orchestrator.errors import CounterfoilError, Forbidden, Unavailable
+from counterfoil.orchestrator.web.callers import (
+    Anonymous,
+    Authenticate,
+    Caller,
+    InvalidToken,
+    Resource,
+    bearer_token,
+    identify,
+)
+from counterfoil.orchestrator.web.throttle import Throttle, TooManyRequests
+
+
+class TooLarge(CounterfoilError):
+    status = 413
+
+
+@dataclass(frozen=True)
+class Guard:
+    authenticate: Authenticate | Anonymous
+    origins: Collection[str]
+    throttle: Throttle
+    max_body_bytes: int
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """An ASGI application behind a guard. It finds the caller in `request.state.caller`."""
+
+    app: ASGIApp
+    guard: Guard
+    resource: Resource
+    metadata_url: str
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            caller = request.state.caller = await self._caller(request)
+            with self.guard.throttle.admit(caller.user):
+                body = await self._body(request)
+                await self.app(scope, _replaying(body, receive), send)
+        except CounterfoilError as error:
+            await self._refusal(request, error)(scope, receive, send)
+        except ClientDisconnect:
+            pass
+
+    async def _caller(self, request: Request) -> Caller:
+        if any(origin not in self.guard.origins for origin in request.headers.getlist("origin")):
+            raise Forbidden("Pages of this origin may not use this service.")
+        caller = await identify(request, self.guard.authenticate, self.resource)
+        if caller is None:
+            raise InvalidToken("This service needs a valid access token.")
+        return caller
+
+    async def _body(self, request: Request) -> bytes:
+        most, body = self.guard.max_body_bytes, bytearray()
+        too_large = TooLarge(f"A request's body may take at most {most} bytes (max_body_bytes).")
+        if int(request.headers.get("content-length", 0)) > most:
+            raise too_large
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > most:
+                raise too_large
+        return bytes(body)
+
+    def _refusal(self, request: Request, error: CounterfoilError) -> Response:
+        headers = {}
+        if isinstance(error, InvalidToken):
+            challenge = f'Bearer resource_metadata="{self.metadata_url}"'
+            if bearer_token(request):  # RFC 6750 names no error to a request that had no token
+                challenge += f', error="invalid_token", error_description="{error}"'
+            headers["WWW-Authenticate"] = challenge
+        elif isinstance(error, TooManyRequests):
+            headers["Retry-After"] = str(error.retry_seconds)
+        elif isinstance(error, Unavailable):
+            headers["Retry-After"] = "1"
+        return JSONResponse({"error": str(error)}, error.status, headers)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
