@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -19,7 +19,15 @@ from counterfoil.orchestrator.log.codec import Events
 from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.journal import Journal, checked_id
 from counterfoil.orchestrator.log.log import Clock
-from counterfoil.orchestrator.operations import approvals, checkpoint, erase, offers, search
+from counterfoil.orchestrator.operations import (
+    approvals,
+    checkpoint,
+    conversations,
+    erase,
+    offers,
+    search,
+    watch,
+)
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.code import Code
 from counterfoil.orchestrator.operations.explain import Explanation, explain_call
@@ -30,6 +38,7 @@ from counterfoil.orchestrator.operations.quotas import QuotaLeft, quotas_left
 from counterfoil.orchestrator.operations.recording import Recording
 from counterfoil.orchestrator.operations.replay import Replay
 from counterfoil.orchestrator.operations.replaying import replay_run
+from counterfoil.orchestrator.operations.usage import By, GroupUsage, usage
 from counterfoil.orchestrator.operations.verify import KeyChoice, Report, verify, verify_file
 from counterfoil.orchestrator.operations.what_if import Sweep, WhatIf, what_if
 from counterfoil.orchestrator.quota import Quota
@@ -45,6 +54,7 @@ from counterfoil.orchestrator.runtime.relations import AllRelations
 from counterfoil.orchestrator.runtime.setup import Setup
 from counterfoil.orchestrator.runtime.stream import Stream, stream
 from counterfoil.orchestrator.runtime.temporal.settings import Temporal
+from counterfoil.orchestrator.runtime.updates import Update
 from counterfoil.orchestrator.viewer.page import page
 from counterfoil.relations.tuples import TupleLike
 from counterfoil.store import Store
@@ -186,9 +196,14 @@ class Orchestrator:
         scope: Scope | None = None,
         context: Any = None,
         run_id: str | None = None,
+        stream: bool = False,
     ) -> Run:
-        """Like `run`, but return as soon as the request is durable. `wait` gives the outcome."""
-        run_id, _ = await self._intake.admit(RunRequest(prompt, user, session, agent, scope, context, run_id))
+        """Like `run`, but return as soon as the request is durable. `wait` gives the outcome.
+
+        `stream` has the model stream from the start, for a `watch` that joins later.
+        """
+        asked = RunRequest(prompt, user, session, agent, scope, context, run_id)
+        run_id, _ = await self._intake.admit(asked, (lambda _: None) if stream else None)
         return await self.get(run_id)
 
     async def trial(
@@ -249,6 +264,28 @@ class Orchestrator:
         """Wait until a run has ended or waits for an approval. Cancelling this leaves the run going."""
         outside_tools("wait for a run")
         return self._describe(await self._owner.settle(checked_id(run_id), caller=False))
+
+    def watch(self, run_id: str, *, after: str | None = None) -> AsyncGenerator[Update, None]:
+        """A run's updates, past ones first, until it ends or waits. It neither drives the run nor cancels it.
+
+        `after` is the `cursor` of the last update that you have.
+        """
+        return watch.watch(self._owner, run_id, after)
+
+    async def transcript(
+        self, session: str, *, user: Principal, before: str | None = None, limit: int = 20
+    ) -> list[conversations.Said]:
+        """What this user and the entry agent said in the session's last `limit` runs, oldest first.
+
+        For the page before, give the first message's `run_id` as `before`.
+        """
+        return await conversations.transcript(self._owner.log, session, user, before, limit)
+
+    async def sessions(
+        self, *, user: Principal, before: str | None = None, limit: int = 20
+    ) -> list[conversations.Session]:
+        """This user's sessions, the latest used first. `before` is the last `run_id` of the page before."""
+        return await conversations.sessions(self._owner.log, user, before, limit)
 
     async def resume(self, run_id: str) -> Run:
         """Carry on a run after an approval or a crash. One that another process drives is left to it."""
@@ -371,6 +408,18 @@ class Orchestrator:
     async def offers(self, user: Principal) -> offers.Offers:
         """What each agent would be offered in this user's run, and why the rest would be hidden."""
         return await offers.offers(self._owner.services, user)
+
+    async def usage(
+        self,
+        *,
+        by: By | Sequence[By] = "tenant",
+        tenant: str | None = None,
+        user: Principal | str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> list[GroupUsage]:
+        """The model tokens that were spent in a period, failed attempts included, the largest group first."""
+        return await usage(self._owner.log, by, search.Query(user, tenant, since=since, until=until))
 
     async def quotas(self, user: Principal | None) -> list[QuotaLeft]:
         """What this user, and their tenant, have left of each quota."""

@@ -19,6 +19,7 @@ from counterfoil.orchestrator.cli import (
     serve,
     show,
     tools,
+    usage,
     worker,
 )
 
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # a traceback's locals could hold keys
     rich_markup_mode=None,
 )
-for noun in demo, runs, show, replay, propose, control, log, tools, keys, relations, serve, worker:
+for noun in demo, runs, usage, show, replay, propose, control, log, tools, keys, relations, serve, worker:
     app.add_typer(noun.commands)
 
 

@@ -23,7 +23,7 @@ Stop = Literal["abandon", "pause", "drain"]
 class Driver:
     def __init__(self, services: Services, access: WriteAccess, journal: Journal, fence: ev.Fence) -> None:
         self.journal, self.fence = journal, fence
-        self.publisher = Publisher(journal)
+        self.publisher = Publisher(journal, services.live.of(journal.state.id))
         self._wake = asyncio.Event()
         self._spans = spans_for(services, journal, fence)
         self._tenure = Tenure(journal, fence)

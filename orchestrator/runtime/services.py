@@ -17,6 +17,7 @@ from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.events import RunRequested
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.runtime.host import Host
+from counterfoil.orchestrator.runtime.live import LiveRuns
 from counterfoil.orchestrator.runtime.relations import Relations, Tenants
 
 
@@ -40,6 +41,7 @@ class Services:
     host: Host
     issuer_name: str
     tracer_provider: Any = None
+    live: LiveRuns = field(default_factory=LiveRuns)
     tool_threads: Threads = field(init=False)
     instruction_threads: Threads = field(init=False)
     """Apart from the tools', which may be busy for longer than a request can wait."""

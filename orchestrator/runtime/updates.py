@@ -1,13 +1,14 @@
 """What a run's user may watch. No argument, result, reason or hidden name is in it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from counterfoil.agents.messages import Emit
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.runtime.live import LiveRun
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class Update:
     tool: str | None = None
     call: str | None = None
     ok: bool | None = None
+    cursor: str | None = field(default=None, compare=False)
+    """From `watch`. Given as its `after`, it yields what follows this update."""
 
 
 Listener = Callable[[Update], None]
@@ -29,8 +32,9 @@ Listener = Callable[[Update], None]
 class Publisher:
     """Tells a run's listeners of its replies as they arrive, and of its events once they are saved."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, live: LiveRun) -> None:
         self.listeners: list[Listener] = []
+        self._live = live
         self._journal, self._published = journal, journal.head.seq
         self._streamed: set[str] = set()
         """The agents whose latest reply has gone out in pieces."""
@@ -39,12 +43,16 @@ class Publisher:
         """For the agent's next reply. None if nobody listens."""
         grant = agent.grant.id
         self._streamed.discard(grant)
+        if not self.listeners and not self._live.was_watched:
+            return None
+        keep = self._live.begin_reply(agent)
 
         def emit(kind: Literal["text", "reasoning"], text: str) -> None:
             self._streamed.add(grant)
+            keep(kind, text)
             self._tell(Update(kind, agent.name, grant, text))
 
-        return emit if self.listeners else None
+        return emit
 
     def publish(self) -> None:
         events = self._journal.events

@@ -50,7 +50,8 @@ class GateDriver:
         self._waiting: dict[Visit, asyncio.Future[Outcome | None]] = {}
         self._wallet = Wallet(access, journal, self._wake_up)
         self._inbox = GateInbox(journal, self._wallet, access.digest, self._visits)
-        self._jobs = Jobs(services, access, journal, self._wallet, Publisher(journal), None, self._receive)
+        publisher = Publisher(journal, services.live.of(journal.state.id))
+        self._jobs = Jobs(services, access, journal, self._wallet, publisher, None, self._receive)
         self._jobs.calling.body_of = self._body_of
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
