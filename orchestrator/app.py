@@ -28,14 +28,18 @@ from counterfoil.orchestrator.operations import (
     search,
     watch,
 )
+from counterfoil.orchestrator.operations.activity import Activity, activity
+from counterfoil.orchestrator.operations.approval_request import ApprovalRequest, approval_request
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.code import Code
 from counterfoil.orchestrator.operations.explain import Explanation, explain_call
 from counterfoil.orchestrator.operations.export import export, read_recording, run_or_path
+from counterfoil.orchestrator.operations.proofs import Proof, prove
 from counterfoil.orchestrator.operations.proposal import Proposal
 from counterfoil.orchestrator.operations.propose import propose
 from counterfoil.orchestrator.operations.quotas import QuotaLeft, quotas_left
 from counterfoil.orchestrator.operations.recording import Recording
+from counterfoil.orchestrator.operations.relations import graph_at
 from counterfoil.orchestrator.operations.replay import Replay
 from counterfoil.orchestrator.operations.replaying import replay_run
 from counterfoil.orchestrator.operations.usage import By, GroupUsage, usage
@@ -56,6 +60,7 @@ from counterfoil.orchestrator.runtime.stream import Stream, stream
 from counterfoil.orchestrator.runtime.temporal.settings import Temporal
 from counterfoil.orchestrator.runtime.updates import Update
 from counterfoil.orchestrator.viewer.page import page
+from counterfoil.relations.snapshot import Params
 from counterfoil.relations.tuples import TupleLike
 from counterfoil.store import Store
 
@@ -309,6 +314,10 @@ class Orchestrator:
         found = await approvals.waiting_calls(self._owner.services, tenant, by, after, limit)
         return [waiting.call for waiting in found]
 
+    async def approval(self, run_id: str, pending_id: str, *, by: Principal) -> ApprovalRequest:
+        """For a user who may answer a request: what they need to decide it, and what became of it."""
+        return await approval_request(self._owner.services, run_id, pending_id, commands.checked_user(by))
+
     async def approve(self, run_id: str, pending_id: str, *, by: Principal, reason: str = "") -> Run:
         """Record the answer. `resume` then carries on the run, if it had stopped to wait."""
         return await self._reply(run_id, pending_id, by, reason, approved=True)
@@ -401,9 +410,39 @@ class Orchestrator:
         """Each check of a call's latest verdict, in a run or in the exported file at a `Path`."""
         return await anyio.to_thread.run_sync(explain_call, await self._recording(run_id), call_id)
 
-    async def view(self, run_id: str | os.PathLike[str]) -> str:
-        """A run, or the exported file at a `Path`, as the HTML of one self-contained page."""
-        return await anyio.to_thread.run_sync(page, await self._recording(run_id, messages=True))
+    async def view(self, run_id: str | os.PathLike[str], *, internals: bool = True) -> str:
+        """A run, or the exported file at a `Path`, as the HTML of one self-contained page.
+
+        Without `internals` it is for the run's own user, and has no instructions, results or proofs.
+        """
+        recording = await self._recording(run_id, messages=internals)
+        return await anyio.to_thread.run_sync(page, recording, internals)
+
+    async def prove(
+        self, subject: str, relation: str, object: str, *, tenant: str = "default", params: Params = None
+    ) -> Proof:
+        """A relation check, with the tuples behind it or those that it missed. It is for operators."""
+        graph, now = await graph_at(self._owner.log, tenant, None)
+        return prove(graph, (subject, relation, object), params, now)
+
+    async def permissions(self, user: Principal, wanted: Iterable[str]) -> frozenset[str]:
+        """Those of the wanted permissions that a user holds now. A permission source is asked."""
+        return await self._owner.services.host.permissions(commands.checked_user(user), wanted)
+
+    async def activity(
+        self,
+        *,
+        tenant: str = "default",
+        step: timedelta = timedelta(days=1),
+        periods: int = 7,
+        max_seconds: float | None = None,
+    ) -> Activity:
+        """A tenant's runs, calls, denials, approvals and tokens in each of the last periods, in UTC.
+
+        The first call in a process reads the runs. After `max_seconds` it gives the newest figures, and
+        the next call goes on from there.
+        """
+        return await activity(self._owner.log, tenant, step, periods, max_seconds)
 
     async def offers(self, user: Principal) -> offers.Offers:
         """What each agent would be offered in this user's run, and why the rest would be hidden."""
@@ -481,20 +520,23 @@ class Orchestrator:
         without: str | Iterable[str] = (),
         tenant: str | None = None,
         since: datetime | None = None,
+        user: Principal | str | None = None,
+        limit: int | None = None,
     ) -> WhatIf:
         """Judge past calls again, under today's code and the changes given.
 
-        `source` is a run's id or an exported file. Without one, `tenant` and `since` pick among all runs.
+        `source` is a run's id or an exported file. Without one, `tenant`, `user` and `since` pick among
+        all runs, and `limit` keeps the newest.
         """
         async with self._code() as code:
             changes, query = (
                 Changes(code, model, add, remove, without),
-                search.Query(tenant=tenant, since=since),
+                search.Query(user=user, tenant=tenant, since=since),
             )
             if source is not None:
                 return what_if(await self._recording(await self._run_or_path(source)), changes)
             log = self._owner.log
-            return await Sweep(log, search.run_ids(log, query), changes).what_if(strict=True)
+            return await Sweep(log, search.newest_run_ids(log, query, limit), changes).what_if(strict=True)
 
     async def propose(
         self,

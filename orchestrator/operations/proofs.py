@@ -1,8 +1,9 @@
 """The tuples behind the relation checks that the judge made."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, cast
 
 from counterfoil.orchestrator.core.facts import Facts
@@ -11,7 +12,8 @@ from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.core.trace import Question
 from counterfoil.relations import Decision, RelationError
 from counterfoil.relations.reader import Found, Reader
-from counterfoil.relations.tuples import Terms, Triple
+from counterfoil.relations.snapshot import Params, Snapshot
+from counterfoil.relations.tuples import Terms, Triple, TupleLike
 
 MOST_PROOFS = 20
 MOST_TUPLES = 12
@@ -31,6 +33,10 @@ class Proof:
     missing: list[Triple]
     """The first of those that a denied check looked for and didn't find."""
     text: str
+    loans: list[dict[str, str]]
+    """If the subject borrowed one of `tuples`: each lender, borrower, relation and object, from the first."""
+    lender_tuples: list[Triple]
+    """How the first lender holds what was lent."""
 
 
 class _Trail:
@@ -58,14 +64,19 @@ def proofs(state: State, facts: Facts, questions: Sequence[Question]) -> list[Pr
     """Of the last questions, since the judge stops at the first that fails."""
     graph, found = under_rules(state, facts.graph), []
     for subject, relation, object, params, extra_tuples in questions[-MOST_PROOFS:]:
-        watched = graph.altered(add=extra_tuples if graph.source else ())
-        trail = _Trail(watched.reader)
-        watched.reader = cast(Reader, trail)
         # By itself, a check that passed among others can take more steps than it may, and has no proof.
         with suppress(RelationError):
-            decision = watched.check(subject, relation, object, params=params, now=moment(state.now))
-            found.append(_proof(decision, trail))
+            found.append(prove(graph, (subject, relation, object), params, moment(state.now), extra_tuples))
     return found
+
+
+def prove(
+    graph: Snapshot, question: Triple, params: Params, now: datetime, extra_tuples: Iterable[TupleLike] = ()
+) -> Proof:
+    watched = graph.altered(add=extra_tuples if graph.source else ())
+    trail = _Trail(watched.reader)
+    watched.reader = cast(Reader, trail)
+    return _proof(watched.check(*question, params=params, now=now), trail)
 
 
 def _proof(made: Decision, trail: _Trail) -> Proof:
@@ -76,4 +87,8 @@ def _proof(made: Decision, trail: _Trail) -> Proof:
         tuples = [triple for triple, found in read if found]
         missing = [triple for triple, found in read if not found]
     question = made.subject, made.relation, made.object, made.revision
-    return Proof(*question, made.allowed, blocked, tuples, missing, made.explain())
+    loans = [
+        loan.model_dump(include={"lender", "borrower", "relation", "object"}) for loan in made.proof.loans
+    ]
+    lender_tuples = [item[:3] for item in made.proof.lender_tuples]
+    return Proof(*question, made.allowed, blocked, tuples, missing, made.explain(), loans, lender_tuples)

@@ -80,6 +80,14 @@ async def run_ids(log: Log, query: Query, before: str | None = None, page: int =
         yield info.name.removeprefix(RUNS)
 
 
+async def newest_run_ids(log: Log, query: Query, limit: int | None) -> AsyncIterator[str]:
+    left = math.inf if limit is None else checked_limit(limit)
+    async for run_id in run_ids(log, query):
+        yield run_id
+        if not (left := left - 1):
+            return
+
+
 async def run_streams(
     log: Log, query: Query, before: str | None = None, page: int = PAGE
 ) -> AsyncIterator[StreamInfo]:

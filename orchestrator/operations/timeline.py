@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from counterfoil.agents.files import File
 from counterfoil.agents.specs import DELEGATE
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.known import in_words
@@ -37,6 +38,28 @@ def line(walk: Walk, event: ev.Event) -> Line:
     tone, title, text = (call and _of_call(event, call)) or _of_agent(event) or _of_run(event, state)
     text = text if len(text) <= LONGEST else text[: LONGEST - 1] + "…"
     return Line(walk.seq, state.now, agent.grant.id if agent else None, tone, title, text)
+
+
+def line_for_user(walk: Walk, event: ev.Event) -> Line:
+    """Without what is for operators: results, errors' details, and what agents said among themselves."""
+    whole, (_, call) = line(walk, event), subject(walk.state, event)
+    asked = "" if call is None else "a delegation" if call.tool == DELEGATE else spelled(call)[: LONGEST // 2]
+    match event:
+        case ev.RunRequested() | ev.UserPrompted() | ev.RunEnded(status="completed"):
+            return whole
+        case ev.ApprovalAnswered() | ev.RunCancelled() | ev.GrantRevoked() | ev.RunWaiting():
+            return whole
+        case ev.GrantIssued():
+            return whole._replace(text=f"to {event.grant.agent}")
+        case ev.CallDenied():
+            return whole._replace(text=f"{asked} · {event.reason}")
+        case ev.AgentEnded() | ev.RunEnded():
+            return whole._replace(text=event.reason or "")
+    return whole._replace(text=asked)
+
+
+def file_in_words(file: File) -> str:
+    return f"[{file.name or 'a file'}, {file.media_type}, {count(file.size, 'byte')}]"
 
 
 def subject(state: State, event: ev.Event) -> tuple[AgentState | None, CallState | None]:
@@ -93,7 +116,7 @@ def _of_call(event: ev.Event, call: CallState) -> tuple[Tone, str, str] | None:
         case ev.ApprovalGranted():
             return "allowed", "approved", spelled(call)
         case ev.ApprovalRefused():
-            return "denied", "answer refused", f"{event.reason}: {event.detail}"
+            return "waiting", "answer refused", f"{event.reason}: {event.detail}"
     return None
 
 
@@ -130,9 +153,9 @@ def _of_agent(event: ev.Event) -> tuple[Tone, str, str] | None:
 def _of_run(event: ev.Event, state: State) -> tuple[Tone, str, str]:
     match event:
         case ev.RunRequested():
-            return "plain", "requested", event.prompt
+            return "plain", "requested", " ".join([*map(file_in_words, event.files), event.prompt])
         case ev.UserPrompted():
-            return "plain", "prompted", event.prompt
+            return "plain", "prompted", " ".join([*map(file_in_words, event.files), event.prompt])
         case ev.GateOpened():
             lost = f", without {', '.join(event.withheld)}" if event.withheld else ""
             return "plain", "gate opened", f"by {state.request.client or 'an outside agent'}{lost}"
@@ -215,7 +238,7 @@ def hops(state: State) -> list[Hop]:
         agent, level = pending.pop()
         grant, parent = agent.grant, agent.parent.grant if agent.parent else None
         outcome = (agent.ending.reason or "finished") if agent.ending else None
-        gave_up = grant.gave_up(parent) if parent else []
+        gave_up = [*map(_as_a_limit, grant.gave_up(parent))] if parent else []
         found.append(
             Hop(
                 grant.id, parent.id if parent else None, agent.name, level, len(grant.tools), gave_up, outcome
@@ -223,3 +246,8 @@ def hops(state: State) -> list[Hop]:
         )
         pending += [(child, level + 1) for child in reversed(children.get(agent, []))]
     return found
+
+
+def _as_a_limit(phrase: str) -> str:
+    """Among what an agent gave up, "a time limit" would read as one that was lifted."""
+    return f"under {phrase}" if phrase.endswith("time limit") else phrase

@@ -14,7 +14,9 @@ from counterfoil.agents.context import CURRENT, ToolContext
 from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.specs import RelatedSpec
 from counterfoil.credentials import Principal
+from counterfoil.credentials.principal import permission_set
 from counterfoil.orchestrator.core.related import lookup_key, named
+from counterfoil.orchestrator.errors import BadRequest, Unavailable
 from counterfoil.orchestrator.events import Lookups
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.relations import RelationTuple
@@ -99,6 +101,16 @@ class Host:
             return user
         user = Principal(user.id, tenant=user.tenant)
         return await self.ask("The permission source", question) if wanted else user
+
+    async def permissions(self, user: Principal, wanted: Iterable[str]) -> frozenset[str]:
+        """For the host's own questions, to which no answer is an error."""
+        try:
+            asked = permission_set(wanted)
+        except ValueError as error:
+            raise BadRequest(f"The wanted {error}.") from None
+        if (held := await self.held(user, asked)) is None:
+            raise Unavailable("The permission source gave no answer. Try again.")
+        return frozenset(filter(held.has, asked))
 
     @asynccontextmanager
     async def acting(self, ctx: ToolContext) -> AsyncIterator[None]:

@@ -2,24 +2,32 @@
 
 const LAST_MESSAGES = 4, MORE_MESSAGES = 200, LONG_TEXT = 3000;
 
+// The button that was pressed is gone, so the keyboard goes on from what it revealed.
+function reveal(node) {
+  highlight(node);
+  node.tabIndex = -1;
+  node.focus({ preventScroll: true });
+}
+
 // A long text would hold up every key press, so its rest waits until it is asked for.
 function text(name, content) {
   if (content.length <= LONG_TEXT) return el(name, content);
   const more = el("button.more", `Show all ${count(content.length, "character")}`);
-  const node = el(name, content.slice(0, LONG_TEXT) + "… ", more);
-  more.onclick = () => fill(node, content);
+  const start = Math.max(0, (sought ? content.search(sought) : 0) - LONG_TEXT / 2);
+  const node = el(name, start && "…", content.slice(start, start + LONG_TEXT) + "… ", more);
+  more.onclick = () => reveal(fill(node, content));
   return node;
 }
 
 function fold(summary, content, open = false) {
   const node = el("details", el("summary", summary));
-  const expand = () => node.children.length === 1 && node.append(el("div", content()));
+  const expand = () => node.children.length === 1 && highlight(node.appendChild(el("div", content())));
   node.ontoggle = expand;
   if (open) expand((node.open = true));
   return node;
 }
 
-const section = (title, ...content) => el("section", el("h3", title), content);
+const section = (title, ...content) => el("section", title.length && el("h3", title), content);
 const mark = (passed) => (passed === null ? el("b.mark", "–") : passed ? el("b.mark.yes", "✓") : el("b.mark.no", "✕"));
 const check = (passed, name, content) =>
   el(passed === null ? "div.check.dim" : "div.check", mark(passed), el("span.name", name), el("div", content));
@@ -41,7 +49,7 @@ function whyOf(why) {
       why.checklist.map((item) => check(item.passed, item.kind.replaceAll("_", " "), text("span", item.detail))),
       why.grants.length && note("grants", chain),
       why.checks && note("graph", el("span.dim", `at revision ${why.revision}${shownChecks}`))),
-    why.relations.map((proof) => el("figure", picture(proof), fold("Proof as text", () => el("pre", proof.text)))),
+    why.relations.map((proof) => el("figure", picture(proof), fold("Proof as text", () => el("pre", proof.text), hasMatch(proof.text)))),
   ];
 }
 
@@ -57,8 +65,9 @@ function messagesOf(saw, agent) {
   const node = el("div.messages");
   function showFrom(first) {
     const more = el("button.more", `${count(first, "earlier message")}…`);
-    more.onclick = () => showFrom(Math.max(0, first - MORE_MESSAGES));
-    fill(node, first && more, all.slice(first).map(messageOf));
+    more.onclick = () => reveal(showFrom(Math.max(0, first - MORE_MESSAGES)));
+    const match = sought && all.slice(0, first).findLast((message) => messageTexts(message).some(hasMatch));
+    return fill(node, match && messageOf(match), first && more, all.slice(first).map(messageOf));
   }
   showFrom(Math.max(0, all.length - LAST_MESSAGES));
   return node;
@@ -84,6 +93,10 @@ function sawOf(request) {
   ];
 }
 
+const approvalOf = (facts) => section("Approval", el("dl.facts", facts.map(({ name, seq, text: words }) => [
+  el("dt", name), el("dd", text("span", words), " ", link("a", events[seq - 1], "#" + seq), el("time", clock(events[seq - 1].at))),
+])));
+
 function showDetail(event) {
   const agent = agentOf.get(event.grant), same = event.call ? events.filter((other) => other.call === event.call) : [];
   const until = (same[0] ?? event).seq, forward = event.type === "tools.offered";
@@ -93,14 +106,21 @@ function showDetail(event) {
   const told = event.why || event.saw || "reply" in event;
   const body = el("div.body",
     event.why && section([], whyOf(event.why)),
+    approvals[event.call] && approvalOf(approvals[event.call]),
     "reply" in event && section([], messageOf(agent.messages[event.reply])),
     !told && event.text && section([], el("p", event.text)),
-    !told && section("As recorded", text("pre", event.raw)),
+    !told && event.raw && section("As recorded", text("pre", event.raw)),
     request && sawOf(request),
     same.length > 1 && section("This call", el("div.chain", same.map((other) => link("a.chip", other, other.title, el("small", "#" + other.seq))))),
-    told && section([], fold("As recorded", () => text("pre", event.raw))));
+    told && event.raw && section([], fold("As recorded", () => text("pre", event.raw))));
+  body.tabIndex = 0;
   fill(byId("detail"),
     el("div.head", el("h2.badge." + event.tone, event.title), agent && el("span.who", agent.agent, el("small", agent.grant)),
       el("time", clock(event.at)), link("a", event, "#" + event.seq)),
     body);
+  highlight(body);
+  const unmarked = sought && !body.querySelector("mark") && textsOf(event).find(hasMatch);
+  if (unmarked) highlight(body.insertBefore(section("Found", text("p", unmarked)), body.firstChild));
+  const top = body.querySelector("mark")?.getBoundingClientRect().top - body.getBoundingClientRect().top;
+  if (top > body.clientHeight - 30) body.scrollTop = top - body.clientHeight / 2;
 }

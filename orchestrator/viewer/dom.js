@@ -1,9 +1,7 @@
 "use strict";
-// A run's text reaches the page through `fill` alone, and only ever as text nodes.
+// Shared with the console. A run's text reaches the page through `fill` alone, and only ever as text nodes.
 
 const byId = (id) => document.getElementById(id);
-const { run, agents, history: earlier, events, pool } = JSON.parse(byId("data").textContent);
-const agentOf = new Map(agents.map((agent, lane) => [agent.grant, Object.assign(agent, { lane })]));
 
 // Control characters, and those that reorder what is around them or that only a model would see.
 const UNSAFE = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
@@ -24,10 +22,6 @@ function el(name, ...children) {
   const node = document.createElement(tag);
   node.className = classes.join(" ");
   return fill(node, children);
-}
-
-function link(name, event, ...children) {
-  return Object.assign(el(name, children), { href: "#e" + event.seq });
 }
 
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;

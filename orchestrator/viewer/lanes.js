@@ -3,8 +3,7 @@
 function makeLanes(select) {
   const HEIGHT = 26, MARGIN = 14;
   const canvas = byId("canvas"), pen = canvas.getContext("2d");
-  const laned = events.filter((event) => agentOf.has(event.grant));
-  const spans = findSpans();
+  let laned, spans;
   let byTime = events.at(-1).at > events[0].at, zoom = null, drag = null, selected = events[0];
 
   function findSpans() {
@@ -26,7 +25,7 @@ function makeLanes(select) {
       else if (type === "approval.requested") begin(call, grant, "wait", event);
       else if (type === "model.replied" || type === "model.failed") close(grant, event);
       else if (type === "agent.ended") [grant, "life " + grant].forEach((key) => close(key, event));
-      else if (call && type !== "approval.answered" && type !== "approval.refused") close(call, event);
+      else if (call && !["approval.answered", "approval.refused", "call.parked"].includes(type)) close(call, event);
     }
     return found;
   }
@@ -74,6 +73,8 @@ function makeLanes(select) {
       label.style.left = toX(value) + "px";
       return label;
     }));
+    const last = byId("ticks").lastChild;
+    if (last && last.offsetLeft + last.offsetWidth > width) last.remove();
     for (const { lane, kind, from, to } of spans) {
       const left = Math.max(-9, toX(place(from))), right = Math.min(width + 9, toX(place(to)));
       const thickness = kind === "life" ? 4 : 14, top = lane * HEIGHT + (HEIGHT - thickness) / 2;
@@ -129,12 +130,17 @@ function makeLanes(select) {
   byId("by-step").onclick = () => draw(([byTime, zoom] = [false, null]));
   new ResizeObserver(() => requestAnimationFrame(draw)).observe(byId("ticks"));
 
-  const names = agents.map((agent) => {
-    const name = el("div", el("span", agent.agent), el("small", agent.grant));
-    name.style.paddingLeft = 16 + Math.min(agent.level, 6) * 14 + "px";
-    return name;
-  });
-  fill(byId("names"), names);
+  function update() {
+    laned = events.filter((event) => agentOf.has(event.grant));
+    spans = findSpans();
+    fill(byId("names"), agents.map((agent) => {
+      const name = el("div", el("span", agent.agent), el("small", agent.grant));
+      name.style.setProperty("--level", Math.min(agent.level, 6));
+      name.title = agent.agent;
+      return name;
+    }));
+    draw();
+  }
 
   function show(event) {
     selected = event;
@@ -147,5 +153,5 @@ function makeLanes(select) {
     const tracks = byId("plot").parentNode, top = (agentOf.get(event.grant)?.lane ?? 0) * HEIGHT;
     tracks.scrollTop = Math.max(Math.min(tracks.scrollTop, top), top + HEIGHT - tracks.clientHeight);
   }
-  return { draw, show };
+  return { draw, show, update };
 }

@@ -1,11 +1,9 @@
 // The heading, the delegation tree and the list of events, and how a selection moves among them.
 
-const ROW_HEIGHT = 27;
+const rowHeight = () => parseInt(getComputedStyle(list).getPropertyValue("--row"));
 const list = byId("list"), search = byId("search"), routine = byId("routine");
-const denials = events.filter((event) => event.tone === "denied");
-const namesakes = new Set(agents.map((agent) => agent.agent)).size < agents.length;
 const lanes = makeLanes(select);
-let listed = [], selected = events[0], onlyAgent = null;
+let listed = [], selected = events[0], onlyGrant = null;
 
 function showHeading() {
   document.title = visible(`Run ${run.id} · Counterfoil`);
@@ -22,7 +20,7 @@ function showHeading() {
   ];
   fill(byId("facts"), facts.filter(Boolean).map((fact) => el("span", fact)));
   const said = [["Prompt", run.prompt], [run.status === "completed" ? "Answer" : "Error", run.answer], ["Trial", run.trial]];
-  fill(byId("exchange"), said.map(([name, words]) => words && [el("dt", name), el("dd", words.slice(0, 1000))]));
+  fill(byId("exchange"), said.map(([name, words]) => words && [el("dt", name), Object.assign(el("dd", words.slice(0, 1000)), { title: visible(words.slice(0, 1000)) })]));
 }
 
 function showTree() {
@@ -32,59 +30,64 @@ function showTree() {
     const denied = denials.filter((event) => event.grant === agent.grant).length;
     const state = agent.outcome === "finished" ? "" : ` · ${agent.outcome ?? "at work"}`;
     agent.button = el("button.hop",
-      el("span.who", agent.agent, el("small", agent.grant), denied && el("span.badge.denied", denied + " denied")),
+      el("span.who", el("span", breakable(agent.agent)), el("small", agent.grant), denied && el("span.badge.denied", denied + " denied")),
       el("span.dim", `holds ${count(agent.tools, "tool")}${state}`),
       agent.gave_up.map((phrase) => el("span.gave", breakable(phrase.slice(0, 400)))));
     agent.button.title = "List only this agent's events";
-    agent.button.onclick = () => filter((onlyAgent = onlyAgent === agent ? null : agent));
+    agent.button.onclick = () => filter((onlyGrant = onlyGrant === agent.grant ? null : agent.grant));
     agent.branch = el(agent.parent ? "div.branch" : "div", agent.button);
     (agentOf.get(agent.parent)?.branch ?? byId("tree")).append(agent.branch);
   }
 }
 
 function filter() {
-  const wanted = search.value.trim().toLowerCase();
-  const words = (event) =>
-    (event.words ??= [event.title, event.type, agentOf.get(event.grant)?.agent, event.text, event.raw].join("\n").toLowerCase());
+  seek(search.value.trim());
   listed = events.filter((event) =>
     (routine.checked || event.tone !== "routine") &&
-    (!onlyAgent || event.grant === onlyAgent.grant) &&
-    (!wanted || words(event).includes(wanted)));
-  agents.forEach((agent) => (agent.button.ariaPressed = agent === onlyAgent));
-  fill(byId("matches"), wanted || onlyAgent ? `${listed.length.toLocaleString("en")} found` : "");
-  byId("rows").style.height = listed.length * ROW_HEIGHT + "px";
+    (!onlyGrant || event.grant === onlyGrant) &&
+    (!sought || textsOf(event).some(hasMatch)));
+  agents.forEach((agent) => (agent.button.ariaPressed = agent.grant === onlyGrant));
+  fill(byId("matches"), sought || onlyGrant ? `${listed.length.toLocaleString("en")} found` : "");
   showRows();
 }
 
 // Only the rows in view exist.
 function showRows() {
-  const first = Math.max(0, Math.floor(list.scrollTop / ROW_HEIGHT) - 5);
-  const rows = listed.slice(first, first + Math.ceil(list.clientHeight / ROW_HEIGHT) + 10).map((event, index) => {
+  const height = rowHeight(), namesakes = new Set(agents.map((agent) => agent.agent)).size < agents.length;
+  byId("rows").style.height = listed.length * height + "px";
+  const first = Math.max(0, Math.floor(list.scrollTop / height) - 5);
+  const rows = listed.slice(first, first + Math.ceil(list.clientHeight / height) + 10).map((event, index) => {
     const row = link("a.row." + event.tone, event, el("span.seq", event.seq),
       el("span.agent", namesakes && el("small", event.grant), agentOf.get(event.grant)?.agent),
-      el("span.title", event.title), el("span.text", event.text));
-    row.style.top = (first + index) * ROW_HEIGHT + "px";
+      el("span.title", event.title), el("span.text", excerpt(event)));
+    row.style.top = (first + index) * height + "px";
     row.tabIndex = -1;
     row.ariaCurrent = event === selected;
     return row;
   });
   fill(byId("rows"), listed.length ? rows : el("p.dim", "No event matches."));
+  highlight(byId("rows"));
+}
+
+function showDenials() {
+  const position = denials.indexOf(selected) + 1;
+  fill(byId("denials"), position ? `Denial ${position} of ${denials.length}` : count(denials.length, "denial"), el("kbd", "n"));
+  byId("denials").disabled = !denials.length;
 }
 
 function select(event) {
   if (!event) return;
   selected = event;
   if (!listed.includes(event)) {
-    [search.value, onlyAgent] = ["", null];
+    [search.value, onlyGrant] = ["", null];
     routine.checked ||= event.tone === "routine";
     filter();
   }
-  const top = listed.indexOf(event) * ROW_HEIGHT, beyond = top + ROW_HEIGHT - list.clientHeight;
+  const height = rowHeight(), top = listed.indexOf(event) * height, beyond = top + height - list.clientHeight;
   const inView = Math.max(Math.min(list.scrollTop, top), beyond);
-  const wanted = Math.abs(inView - list.scrollTop) > ROW_HEIGHT ? (top + beyond) / 2 : inView;
-  if (wanted !== list.scrollTop) list.scrollTop = Math.ceil(wanted / ROW_HEIGHT) * ROW_HEIGHT;
-  const position = denials.indexOf(event) + 1;
-  fill(byId("denials"), position ? `Denial ${position} of ${denials.length}` : count(denials.length, "denial"), el("kbd", "n"));
+  const wanted = Math.abs(inView - list.scrollTop) > height ? (top + beyond) / 2 : inView;
+  if (wanted !== list.scrollTop) list.scrollTop = Math.ceil(wanted / height) * height;
+  showDenials();
   history.replaceState(null, "", "#e" + event.seq);
   showRows();
   showDetail(event);
@@ -101,6 +104,11 @@ function switchTheme() {
   lanes.draw();
 }
 
+function newSearch() {
+  filter();
+  showDetail(selected);
+}
+
 const KEYS = new Map(Object.entries({
   j: () => select(after(listed)),
   k: () => select(before(listed)),
@@ -110,11 +118,11 @@ const KEYS = new Map(Object.entries({
   p: () => select(before(denials) ?? denials.at(-1)),
   t: switchTheme,
   "/": () => search.select(),
-  Escape: () => filter(([search.value, onlyAgent] = ["", null])),
+  Escape: () => newSearch(([search.value, onlyGrant] = ["", null])),
 }));
 
 document.onkeydown = (press) => {
-  if (press.ctrlKey || press.metaKey || press.altKey || press.isComposing) return;
+  if (press.ctrlKey || press.metaKey || press.altKey || press.isComposing || press.target.closest("form")) return;
   if (press.target === search) {
     if (press.key === "Enter") select(after(listed) ?? listed[0]);
     if (press.key === "Enter" || press.key === "Escape") list.focus();
@@ -124,17 +132,26 @@ document.onkeydown = (press) => {
   press.preventDefault();
   KEYS.get(press.key)();
 };
-search.oninput = () => filter((list.scrollTop = 0));
+search.oninput = () => newSearch((list.scrollTop = 0));
 routine.onchange = filter;
 list.onscroll = showRows;
 window.onresize = showRows;
 window.onhashchange = () => select(linked());
 matchMedia("(prefers-color-scheme: dark)").onchange = lanes.draw;
 byId("theme").onclick = switchTheme;
-Object.assign(byId("denials"), { onclick: KEYS.get("n"), disabled: !denials.length });
+byId("denials").onclick = KEYS.get("n");
 
-showHeading();
-showTree();
-lanes.draw();
-filter();
-select(linked() ?? denials[0] ?? events[0]);
+// The reader keeps their place, their search and their zoom.
+function showRun() {
+  const longestName = agents.reduce((most, agent) => Math.max(most, agent.agent.length), 6);
+  list.style.setProperty("--names", Math.min(longestName + 4, 24) + "ch");
+  selected = events[selected.seq - 1];
+  showHeading();
+  showTree();
+  lanes.update();
+  filter();
+  showDenials();
+}
+
+showRun();
+select(linked() ?? events[run.opens_at - 1]);

@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64encode
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from hashlib import sha256
 from importlib.resources import files
@@ -11,26 +12,44 @@ from typing import Any
 from counterfoil.agents.messages import Message
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.requests import usable
-from counterfoil.orchestrator.core.state import State
+from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.log.history import History
 from counterfoil.orchestrator.operations.explain import Why, explain
 from counterfoil.orchestrator.operations.model_view import ModelView
 from counterfoil.orchestrator.operations.recording import Recording, Walk
-from counterfoil.orchestrator.operations.timeline import answer, hops, line, subject, summary
+from counterfoil.orchestrator.operations.timeline import (
+    Tone,
+    answer,
+    file_in_words,
+    hops,
+    line,
+    line_for_user,
+    subject,
+    summary,
+)
 from counterfoil.orchestrator.operations.words import compact
+from counterfoil.orchestrator.viewer.approvals import approval_facts
 
 MARK = 'name="generator" content="Counterfoil"'
-_SCRIPTS = "dom.js", "lanes.js", "path.js", "detail.js", "page.js"
+STYLES = "theme.css", "page.css"
+SCRIPTS = "dom.js", "path.js", "run.js", "search.js", "lanes.js", "detail.js", "page.js"
+_DATA = '<script type="application/json" id="data">'
 
 
-def page(recording: Recording) -> str:
-    def asset(name: str) -> str:
-        return files(__package__).joinpath(name).read_text(encoding="utf-8")
+def asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
-    style, script = asset("page.css"), "\n".join(map(asset, _SCRIPTS))
-    data = _data(recording)
+
+def page(recording: Recording, internals: bool = True) -> str:
+    style, script = "\n".join(map(asset, STYLES)), "\n".join(map(asset, SCRIPTS))
+    parts = {"style": style, "script": script, "markup": asset("run.html")}
     hashes = {"style_hash": _hash(style), "script_hash": _hash(script)}
-    return Template(asset("page.html")).substitute(hashes, style=style, script=script, data=data)
+    return Template(asset("page.html")).substitute(parts | hashes, data=_data(recording, internals))
+
+
+def data_in(html: str) -> str:
+    """The JSON of a page, for another page that has the same markup and scripts. It holds no "<"."""
+    return html.partition(_DATA)[2].partition("<")[0]
 
 
 def _hash(text: str) -> str:
@@ -42,40 +61,75 @@ def _json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c")
 
 
-def _data(recording: Recording) -> str:
+def _data(recording: Recording, internals: bool) -> str:
     """Each event becomes text at once: encoding or collecting them together would hold up other threads."""
-    walk, events = Walk(recording), []
+    walk, events, tones = Walk(recording), [], []
     pool: dict[Any, int] = {}
+    approvals: dict[str, list[dict[str, Any]]] = {}
     for event in walk:
-        found = explain(walk, event)
+        found = explain(walk, event) if internals else None
         walk.fold(event)
         agent, call = subject(walk.state, event)
-        item = line(walk, event)._asdict() | {"type": event.type, "call": call.id if call else None}
-        item["raw"] = event.model_dump_json(indent=1, exclude_defaults=True)
-        if isinstance(found, ModelView):
-            item["saw"] = _saw(found, pool)
-        elif isinstance(found, Why):
-            # Values go to the page as text, since JavaScript would round a long id.
-            item["why"] = asdict(found) | {"arguments": [[k, compact(v)] for k, v in found.arguments.items()]}
-        elif isinstance(event, ev.ModelReplied) and agent:
-            item["reply"] = len(agent.messages) - 1
+        shown = line(walk, event) if internals else line_for_user(walk, event)
+        item = shown._asdict() | {"type": event.type, "call": call.id if call else None}
         if isinstance(event, ev.GrantIssued):
             item["child"] = event.grant.id
+        if internals:
+            item |= _internals(event, found, agent, pool)
+        if internals and call:
+            for name, text in approval_facts(walk, event, call):
+                approvals.setdefault(call.id, []).append({"name": name, "text": text, "seq": walk.seq})
         events.append(_json(item))
+        tones.append(shown.tone)
     state, earlier = walk.state, recording.earlier
     agents = [
-        hop._asdict() | {"messages": [*map(_message, state.agents[hop.grant].messages)]}
+        hop._asdict() | {"messages": [*map(_message, state.agents[hop.grant].messages if internals else ())]}
         for hop in hops(state)
     ]
-    history = [*map(_message, usable(earlier.messages) if isinstance(earlier, History) else ())]
-    rest = _json({"run": _run(state), "agents": agents, "history": history, "pool": [*pool]})
+    history = [*map(_message, usable(earlier.messages) if internals and isinstance(earlier, History) else ())]
+    run = _run(state, internals) | {"opens_at": _opens_at(state, tones, approvals)}
+    rest = _json({"run": run, "agents": agents, "history": history, "pool": [*pool], "approvals": approvals})
     return '{"events":[' + ",".join(events) + "]," + rest.removeprefix("{")
 
 
-def _run(state: State) -> dict[str, Any]:
+def _internals(
+    event: ev.Event, found: ModelView | Why | None, agent: AgentState | None, pool: dict[Any, int]
+) -> dict[str, Any]:
+    item: dict[str, Any] = {"raw": event.model_dump_json(indent=1, exclude_defaults=True)}
+    if isinstance(found, ModelView):
+        item["saw"] = _saw(found, pool)
+    elif isinstance(found, Why):
+        item["why"] = _why(found)
+    elif isinstance(event, ev.ModelReplied) and agent:
+        item["reply"] = len(agent.messages) - 1
+    return item
+
+
+def _why(why: Why) -> dict[str, Any]:
+    shown = "tool arguments reason detail told checklist grants revision relations checks"
+    # Values go to the page as text, since JavaScript would round a long id.
+    arguments = [[name, compact(value)] for name, value in why.arguments.items()]
+    fields = asdict(why) | {"arguments": arguments}
+    return {key: fields[key] for key in shown.split() if fields[key]}
+
+
+def _opens_at(state: State, tones: Sequence[Tone], approvals: Mapping[str, list[dict[str, Any]]]) -> int:
+    """What a reader came for: why the run failed, or what it waits for, or else its first denial."""
+    if state.status in ("failed", "cancelled"):
+        seq = len(tones)
+        while seq > 1 and tones[seq - 2] == "failed":  # back over the endings, to what caused them
+            seq -= 1
+        return seq
+    if waiting := [approvals[call][0]["seq"] for call in state.waiting if call in approvals]:
+        return int(min(waiting))
+    return tones.index("denied") + 1 if "denied" in tones else 1
+
+
+def _run(state: State, internals: bool) -> dict[str, Any]:
     shown = "id", "user", "tenant", "session", "client", "trial", "status", "prompt", "calls", "unknown"
     run = {key: value for key, value in summary(state).items() if key in shown}
-    return run | {"answer": answer(state), "tokens": state.usage.total_tokens}
+    said = answer(state) if internals or state.status == "completed" else state.ending and state.ending.reason
+    return run | {"answer": said, "tokens": state.usage.total_tokens}
 
 
 def _saw(saw: ModelView, pool: dict[Any, int]) -> dict[str, Any]:
@@ -97,4 +151,5 @@ def _saw(saw: ModelView, pool: dict[Any, int]) -> dict[str, Any]:
 
 def _message(message: Message) -> dict[str, Any]:
     calls = [f"{call.name} {call.arguments}" for call in message.calls]
-    return {"role": message.role, "text": message.content, "reasoning": message.reasoning, "calls": calls}
+    text = "\n".join(filter(None, [message.content, *map(file_in_words, message.files)]))
+    return {"role": message.role, "text": text, "reasoning": message.reasoning, "calls": calls}

@@ -54,7 +54,7 @@ async def test_a_revoked_grant_is_not_ticked_in_python_or_on_the_page(db):
         await app.revoke(request.run_id, "g2")
         assert await outcomes(app, request) == [("revoked", False)]
         page = await app.view(request.run_id)
-    data = json.loads(re.search(r'(\{"run":.*\})\s*</script>', page)[1])
+    data = json.loads(re.search(r'(\{"events":.*\})\s*</script>', page)[1])
     [denial] = [event for event in data["events"] if event["type"] == "call.denied"]
     assert [check["passed"] for check in denial["why"]["checklist"]] == [False]
 

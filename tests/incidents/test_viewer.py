@@ -4,19 +4,24 @@ import asyncio
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
-from counterfoil.agents import ModelReply, Related, ToolCall, call, delegate, tool
+from counterfoil.agents import Agent, ModelError, ModelReply, Related, ToolCall, call, delegate, tool
+from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import OneOf, Principal
 from counterfoil.orchestrator import Forbidden
+from tests.browser import crowded_labels
 from tests.incidents.support import (
     ANN,
+    BOSS,
     MIA,
     TUPLES,
     clerk,
     cli,
     office,
+    pay,
     read,
     record,
     scripted,
@@ -80,6 +85,10 @@ def selected(page):
     return int(page.locator(".row[aria-current=true] .seq").inner_text())
 
 
+def nodes(page):
+    return page.locator(".node").evaluate_all("(nodes) => nodes.map((node) => node.title)")
+
+
 def test_denials_are_one_key_press_apart_and_each_event_has_a_link(run, open_page):
     first, second = seqs(run, "call.denied")
     page = open_page(run.id)
@@ -99,13 +108,13 @@ def test_an_event_shows_the_grants_the_path_and_what_the_model_saw(run, open_pag
     page = open_page(run.id, f"#e{seqs(run, 'call.allowed')[0]}")
     assert page.locator("#names span").all_inner_texts() == ["supervisor", "clerk"]
     assert page.locator(".gave").first.inner_text() == "without pay_bonus"
-    assert page.locator(".node title").all_text_contents() == ["user:mia", "department:sales", "employee:42"]
-    assert page.locator(".arrow.proves text").all_text_contents() == ["manager", "department"]
+    assert nodes(page) == ["user:mia", "department:sales", "employee:42"]
+    assert page.locator(".arrow.proves").all_text_contents() == ["manager", "department"]
     assert page.locator(".message .role").all_inner_texts() == ["system", "user", "assistant", "tool"]
     assert page.locator(".tools summary code").all_inner_texts() == ["get_salary"]
     expect(page.locator(".hidden")).to_contain_text("scope: grant g2 does not hold pay_bonus")
     page.keyboard.press("n")
-    assert page.locator(".arrow.missing text").all_text_contents() == ["no owner", "no manager, member"]
+    assert page.locator(".arrow.missing").all_text_contents() == ["no manager, member", "no owner"]
 
 
 def test_search_the_tree_and_the_lanes_lead_to_events(run, open_page):
@@ -160,7 +169,7 @@ def test_hostile_and_chinese_text_stays_text(db, open_page):
 
     run = finish(work())
     page = open_page(run.id, "#e1")
-    assert page.locator("dd").all_text_contents() == [HOSTILE, HOSTILE + "\\u202e\\ue0041"]
+    assert page.locator("#exchange dd").all_text_contents() == [HOSTILE, HOSTILE + "\\u202e\\ue0041"]
     tags = page.evaluate(
         """() => events.flatMap((event) => {
             select(event);
@@ -169,12 +178,12 @@ def test_hostile_and_chinese_text_stays_text(db, open_page):
             return [...filled].map((node) => node.localName);
         })"""
     )
-    assert {"svg", "pre"} <= set(tags)
-    assert not set(tags) & {"script", "img", "style", "i"}
+    assert {"figure", "pre"} <= set(tags)
+    assert not set(tags) & {"script", "img", "style", "svg", "i"}
     assert page.evaluate("[window.hit, document.scripts.length]") == [None, 2]
     page.goto(page.url.partition("#")[0] + f"#e{seqs(run, 'call.allowed')[0]}")
     expect(page.locator(".call")).to_contain_text("big=9007199254740993")
-    assert "employee:<b>张伟</b>" in page.locator(".node title").all_text_contents()
+    assert "employee:<b>张伟</b>" in nodes(page)
     page.locator("#search").fill("张伟的水费")
     assert page.locator(".row").count() >= 6
     assert open_page.problems == []
@@ -204,3 +213,161 @@ def test_at_ten_thousand_events_the_page_holds_only_what_is_in_view(db, open_pag
     assert selected(page) == seqs(run, "call.denied")[-1]
     assert page.locator("body *").count() < 600
     assert db.with_name("page.html").stat().st_size < 1000 * len(run.events)
+
+
+def test_a_lent_relation_is_drawn_through_its_lenders(db, open_page):
+    async def work():
+        async with office(clerk([read(42), "Done."]), store=db) as app:
+            await app.relations.write(TUPLES)
+            what = {"relation": "manager", "object": "department:sales", "expires": timedelta(hours=1)}
+            await app.relations.lend("user:mia", "user:zed", depth=1, **what)
+            await app.relations.lend("user:zed", "user:bob", **what)
+            return await app.run("Go.", user=Principal("user:bob", ANN.permissions))
+
+    run = finish(work())
+    page = open_page(run.id, f"#e{seqs(run, 'call.allowed')[0]}")
+    assert nodes(page) == ["user:bob", "user:zed", "user:mia", "department:sales", "employee:42"]
+    assert page.locator(".arrow.lent").all_text_contents() == ["borrows manager from"] * 2
+    assert page.locator(".arrow.proves").all_text_contents() == ["manager", "department"]
+
+
+@pytest.fixture
+def approved(db):
+    """Ann tries to answer, and may not. Then the boss approves."""
+
+    async def work():
+        async with office(clerk([pay(500), "Paid."]), store=db) as app:
+            await app.relations.write(TUPLES)
+            run = await app.run("Pay.", user=MIA)
+            with pytest.raises(Forbidden):
+                await app.approve(run.id, run.pending[0].id, by=ANN)
+            await app.approve(run.id, run.pending[0].id, by=BOSS, reason="Well earned.")
+            return await app.resume(run.id)
+
+    return finish(work())
+
+
+def test_a_refused_approver_is_not_an_agents_denial(approved, open_page):
+    page = open_page(approved.id)
+    assert "answer refused" in page.locator(".row .title").all_inner_texts()
+    expect(page.locator("#denials")).to_contain_text("0 denials")
+    assert page.locator(".hop .badge, .row.denied").count() == 0
+
+
+def test_each_event_of_an_approval_shows_all_its_facts(approved, open_page):
+    for kind in "approval.requested", "approval.refused", "call.returned":
+        page = open_page(approved.id, f"#e{seqs(approved, kind)[0]}")
+        names, texts = (page.locator(f".facts {part}").all_inner_texts() for part in ("dt", "dd > span"))
+        facts = dict(zip(names, texts, strict=True))
+        assert facts.pop("Expires").endswith(" UTC")
+        assert facts == {
+            "Asked": "pay_bonus(employee_id=42, amount=500), for user:mia",
+            "Why it waits": "It runs unasked only if amount is at most 100.",
+            "Who may answer": "A holder of hr:approve, other than the requester",
+            "Refused answer": "by user:ann: user:ann lacks hr:approve",
+            "Approved": "by user:boss: Well earned.",
+            "Started": "pay_bonus(employee_id=42, amount=500)",
+            "Outcome": "it succeeded",
+        }
+
+
+def test_a_failed_run_opens_at_its_failure_and_a_waiting_one_at_its_request(db, open_page):
+    def reply(request):
+        if request.turn:
+            raise ModelError("The key was refused.")
+        return read(77)
+
+    failed = finish(record(office(Agent("clerk", tools=clerk().tools, model=ScriptedModel(reply)), store=db)))
+    assert failed.denials and selected(open_page(failed.id)) == seqs(failed, "model.failed")[0]
+    waiting = finish(record(office(clerk([read(77), pay(500)]), store=db), MIA))
+    assert selected(open_page(waiting.id)) == seqs(waiting, "approval.requested")[0]
+
+
+def test_a_time_limit_reads_as_one_that_was_set(db, open_page):
+    run = finish(record(office(supervisor(clerk(), asking={"ttl": 60}), store=db)))
+    limit = open_page(run.id).locator(".gave")
+    assert limit.all_inner_texts() == ["under a time limit"]
+    assert limit.evaluate("(node) => getComputedStyle(node, '::before').content") == '"•"'
+
+
+@pytest.fixture
+def wordy(db):
+    """The second run of a session. Its tool's result is long, and has quotes and backslashes at the end."""
+
+    @tool(requires=Related("viewer", "employee:{employee_id}"))
+    async def note(employee_id: int, path: str) -> str:
+        return "filler " * 2000 + 'she said "stop" at D:\\share\\new'
+
+    def reply(request):
+        if request.messages[-1].content != "Second.":
+            return "Noted."
+        return call("note", employee_id=42, path="x" * 300 + ' "C:\\temp"')
+
+    async def work():
+        agent = Agent(
+            "clerk", instructions="Never mention walruses.", tools=[note], model=ScriptedModel(reply)
+        )
+        async with office(agent, store=db) as app:
+            await app.relations.write(TUPLES)
+            for prompt in "My parrot is ill.", "Well?", "And?", "Second.":
+                run = await app.run(prompt, user=MIA, session="s")
+            return run
+
+    return finish(work())
+
+
+def test_search_finds_and_marks_whatever_the_page_can_show(wordy, open_page):
+    page = open_page(wordy.id)
+    for words, title in {
+        'said "stop" at D:\\share\\new': "returned",
+        '"C:\\temp"': "model replied",
+        "walruses": "model asked",
+        "parrot": "model asked",
+        "user:mia manager department:sales": "allowed",
+    }.items():
+        page.locator("#search").fill(words.upper())
+        assert page.locator(".row .title").first.inner_text() == title
+        assert page.locator(".row mark").first.inner_text() == words
+        page.locator(".row").first.click()
+        expect(page.locator("#detail mark").first).to_be_visible()
+    page.keyboard.press("Escape")
+    assert page.locator("mark").count() == 0
+
+
+def test_show_all_keeps_the_keyboards_focus(wordy, open_page):
+    page = open_page(wordy.id, f"#e{seqs(wordy, 'model.requested')[1]}")
+    for name, revealed in ("Show all", "D:"), ("earlier messages", "parrot"):
+        page.get_by_role("button", name=name).press("Enter")
+        expect(page.locator("#detail :focus")).to_contain_text(revealed)
+
+
+@pytest.mark.parametrize("width", [360, 768, 1440])
+def test_long_names_neither_overlap_nor_are_cut_off(db, open_page, width):
+    uuid, name = (
+        "0b9e6c1e-5f0a-4c57-9d3b-7f1a2c8e4d60",
+        "accounts_payable_reconciliation_specialist_emea_region",
+    )
+    user = Principal(f"user:{uuid}", ANN.permissions, "north-atlantic-holdings")
+
+    @tool(name=f"look_up_{name}"[:64], requires=Related("viewer", "employee:{path}"))
+    async def look_up(path: str) -> str:
+        return "found"
+
+    async def work():
+        paths = [f"europe/offices/2030/quarterly-reports/{end}" for end in (uuid, "other")]
+        below = scripted(name, [*(call(look_up, path=path) for path in paths), "Done."], tools=[look_up])
+        async with office(supervisor(below, asking={"ttl": 60}), store=db) as app:
+            await app.relations.tenant(user.tenant).write(
+                [(user.id, "manager", f"department:{uuid}")]
+                + [(f"department:{uuid}", "department", f"employee:{paths[0]}")]
+                + [(f"department:{n}{uuid}", "department", f"employee:{paths[1]}") for n in range(3)]
+            )
+            return await app.run("Go.", user=user, run_id=uuid * 3, session=uuid)
+
+    run = finish(work())
+    page = open_page(run.id)
+    page.set_viewport_size({"width": width, "height": 800})
+    for kind in "call.allowed", "call.denied":
+        page.evaluate(f"select(events[{seqs(run, kind)[0] - 1}])")
+        assert uuid in page.locator(".node b").all_inner_texts()
+        assert crowded_labels(page) == []
