@@ -192,7 +192,10 @@ def _listen(url: str, host: str | None, port: int | None, *, anonymous: bool) ->
     port = port or (address.port or 80 if is_direct else 8000)
     if anonymous and not is_loopback(host):
         raise BadRequest("--anonymous listens only on loopback. Leave out --host, or give --issuer.")
-    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    # asyncio sets this only on sockets that it made. Without it, each reply's body waits some 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 async def _serve_stdio(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from base64 import b64encode
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
@@ -12,7 +13,7 @@ from mcp.shared.inbound import validate_mcp_param_headers
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from counterfoil import store as db
-from counterfoil.agents import DefinitionError, ExternalTool, ToolDefinition
+from counterfoil.agents import DefinitionError, File, ToolDefinition
 from counterfoil.orchestrator.app import Orchestrator, dispatcher_of
 from counterfoil.orchestrator.core.denials import UNKNOWN
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, Unavailable
@@ -110,17 +111,18 @@ class ServedTools:
             gate = await self._gates.for_call(_entrance(caller, agent), digest)
         except (CounterfoilError, db.StoreError) as error:
             return _error(*_told_before_call(error))
-        if isinstance(self._services.toolkit.tools.get(name), ExternalTool):
+        if gate.is_external(name):
             return _error(400, NO_SUCH_TOOL)
         try:
             with lending_token(gate.run_id, caller.token):
                 reply = await gate.call(name, arguments)
+            files = [await _content_of(file) for file in reply.files]
         except BadRequest as error:
             return _error(400, str(error))
         except (CounterfoilError, db.StoreError) as error:
             report(f"A call in run {gate.run_id} was interrupted.", error)
             return _error(504, UNKNOWN)
-        return self._waiting(gate.run_id, reply) if reply.status == "waiting" else _result(reply)
+        return self._waiting(gate.run_id, reply) if reply.status == "waiting" else _result(reply, files)
 
     def _waiting(self, run_id: str, reply: Reply) -> types.CallToolResult:
         told = json.loads(reply.content) | {"run": run_id, "requests": reply.pending}
@@ -141,15 +143,27 @@ def _told_before_call(error: Exception) -> tuple[int, str]:
     return 503, NO_GATE
 
 
-def _result(reply: Reply) -> types.CallToolResult:
+def _result(reply: Reply, files: list[types.ContentBlock]) -> types.CallToolResult:
     if reply.status != "ok":
         return _text(reply.content, is_error=True)
-    if isinstance(reply.result, str):
-        return _text(reply.result, is_error=False)
-    result = _text(json.dumps(reply.result, ensure_ascii=False), is_error=False)
-    if isinstance(reply.result, dict):
-        result.structured_content = reply.result
+    value = reply.result
+    result = _text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), is_error=False)
+    result.content += files
+    if isinstance(value, dict):
+        result.structured_content = value
     return result
+
+
+async def _content_of(file: File) -> types.ContentBlock:
+    data = (await asyncio.to_thread(b64encode, await file.read())).decode()
+    if file.media_type.startswith("image/"):
+        return types.ImageContent(data=data, mime_type=file.media_type)
+    if file.media_type.startswith("audio/"):
+        return types.AudioContent(data=data, mime_type=file.media_type)
+    uri = f"urn:sha256:{file.sha256}"
+    return types.EmbeddedResource(
+        resource=types.BlobResourceContents(uri=uri, mime_type=file.media_type, blob=data)
+    )
 
 
 def _error(code: int, message: str) -> types.CallToolResult:

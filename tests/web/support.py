@@ -34,6 +34,7 @@ class _Server(uvicorn.Server):
 async def listening(make_app, lifespan="off"):
     """Serves `make_app(url)`, and gives that URL."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(make_app(url), log_config=None, lifespan=lifespan, ws="none")
         config.load()
