@@ -16,6 +16,8 @@ from counterfoil.agents.threads import in_thread_if_large
 MAX_NAME_CHARACTERS = 255
 TICKET = "counterfoil:file"
 """While a result is dumped, the key under which a file's description leads back to the file."""
+IS_FILE = "x-file"
+"""The note that marks a file in a result's schema."""
 
 _MEDIA_TYPE = re.compile(r"[a-z0-9][a-z0-9!#$&^_.+-]{0,126}/[a-z0-9][a-z0-9!#$&^_.+-]{0,126}")
 
@@ -109,12 +111,17 @@ class File:
                 "a model can't write a File, so one can't be an argument or an answer. Take an id instead"
             )
         kinds = {"name": "string", "media_type": "string", "size": "integer"}
-        return {"type": "object", "properties": {name: {"type": kind} for name, kind in kinds.items()}}
+        properties = {name: {"type": kind} for name, kind in kinds.items()}
+        return {"type": "object", "properties": properties, IS_FILE: True}
 
 
 def described(file: File) -> dict[str, Any]:
     """What a model is told of a file."""
     return {"name": file.name, "media_type": file.media_type, "size": file.size}
+
+
+def is_text(file: File) -> bool:
+    return file.media_type.startswith("text/") or file.media_type == "application/json"
 
 
 def with_reader(file: File, reader: Reader) -> File:

@@ -5,9 +5,11 @@ import math
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from counterfoil.agents.files import is_text
 from counterfoil.agents.messages import ModelError, ModelReply, ModelRequest, Usage
 
 _BYTES_PER_TOKEN = 4
+_TOKENS_PER_IMAGE_OR_PDF = 1_500
 
 
 @dataclass(slots=True)
@@ -45,8 +47,13 @@ class Meter:
 
     def estimate(self, request: ModelRequest) -> Usage:
         """For when a provider reports no usage, which must not get around a grant's `max_tokens`."""
+        file_tokens = sum(
+            file.size // _BYTES_PER_TOKEN if is_text(file) else _TOKENS_PER_IMAGE_OR_PDF
+            for message in request.messages
+            for file in message.files
+        )
         return Usage(
-            input_tokens=len(request.model_dump_json()) // _BYTES_PER_TOKEN,
+            input_tokens=len(request.model_dump_json()) // _BYTES_PER_TOKEN + file_tokens,
             output_tokens=math.ceil(self.received_bytes / _BYTES_PER_TOKEN),
         )
 

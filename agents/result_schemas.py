@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from pydantic_core import core_schema
 
 from counterfoil.agents.errors import DefinitionError
+from counterfoil.agents.files import IS_FILE
 from counterfoil.agents.schemas import Compact, describe
 from counterfoil.agents.specs import VouchSpec
 from counterfoil.agents.targets import VOUCHES
@@ -79,6 +80,7 @@ class Declared:
         self._known: dict[frozenset[int], tuple[Fields, list[Schema]]] = {}
         self.fields = self._fields([schema], "")
         self.types = {option.get("type") for option in alternatives(schema, self._follow)}
+        self.has_files = any(IS_FILE in part for part in nested(schema))
         self.may_change = any(_OWN_CODE in part or "uniqueItems" in part for part in nested(schema))
         """The type's own code, or a set, may make the result smaller or larger than what was returned."""
 

@@ -68,6 +68,8 @@ class Result:
         self.fields = tuple(self._declared.fields.paths())
         self.vouches = tuple(self._declared.fields.vouching())
         self.is_list = self._declared.types - {"null"} == {"array"}
+        self.may_be_none = "null" in self._declared.types
+        self.has_files = self._declared.has_files
 
     def project(self, value: Any, limits: ResultLimits) -> Any:
         value = self._collected(value, limits)
@@ -131,9 +133,10 @@ class Result:
         if self._declared.may_change:  # a validator may have brought in rows that are not loaded yet
             self._check_size(valid, limits)
         keeper = _Keeper(limits)
+        tickets = keeper.tickets if self.has_files else None
         try:
             dumped = adapter.dump_python(
-                valid, mode="json", by_alias=False, warnings="error", context=keeper.tickets
+                valid, mode="json", by_alias=False, warnings="error", context=tickets
             )
         except (PydanticSerializationError, UnicodeError):
             raise TypeError("A field of the result can't be serialized as its declared type.") from None

@@ -1,11 +1,13 @@
 """Reading a server's result as the type that was declared for it."""
 
 import json
+from base64 import b64decode
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, get_args
 
 from counterfoil.agents.annotations import options
-from counterfoil.agents.results import Result
+from counterfoil.agents.files import MAX_NAME_CHARACTERS, File
+from counterfoil.agents.results import Result, ResultLimits
 
 if TYPE_CHECKING:
     from mcp import types
@@ -26,9 +28,16 @@ def text_of(answer: "types.CallToolResult") -> str:
     return "\n".join(texts_of(answer))
 
 
-def data_of(answer: "types.CallToolResult", returns: Any, result: Result) -> Any:
+def size_of(answer: "types.CallToolResult") -> int:
+    """About how many characters there are to read."""
+    return sum(map(len, texts_of(answer))) + sum(len(_base64_in(block) or "") for block in answer.content)
+
+
+def data_of(answer: "types.CallToolResult", returns: Any, result: Result, limits: ResultLimits) -> Any:
     if returns is str:
         return text_of(answer)
+    if result.has_files:
+        return _with_files(answer, returns, result, limits)
     if answer.structured_content is not None:
         return _unwrapped(answer.structured_content, result)
     with suppress(ValueError):
@@ -38,8 +47,44 @@ def data_of(answer: "types.CallToolResult", returns: Any, result: Result) -> Any
     if not result.is_list:
         raise TypeError("The result is not JSON. To pass text on, declare returns=str.")
     # The Python SDK sends a list as one block for each item: text as it is, and anything else as JSON.
-    item_types = [item for one in options(returns) for given in get_args(one) for item in options(given)]
-    return texts_of(answer) if str in item_types else [_item(text) for text in texts_of(answer)]
+    return texts_of(answer) if str in _item_types(returns) else [_item(text) for text in texts_of(answer)]
+
+
+def _item_types(returns: Any) -> list[Any]:
+    return [item for one in options(returns) for given in get_args(one) for item in options(given)]
+
+
+def _with_files(answer: "types.CallToolResult", returns: Any, result: Result, limits: ResultLimits) -> Any:
+    """Images, sounds and embedded binary resources. A link to a resource is never followed."""
+    sizes = [len(data) * 3 // 4 - 2 for block in answer.content if (data := _base64_in(block)) is not None]
+    limits.check_files(len(sizes), sum(sizes))
+    blocks = [_file(block) or text for block, text in zip(answer.content, texts_of(answer), strict=True)]
+    files = [block for block in blocks if isinstance(block, File)]
+    if result.is_list:
+        return blocks if str in _item_types(returns) else files
+    if len(files) == 1:
+        return files[0]
+    if not files and str in options(returns):
+        return text_of(answer)
+    if not files and result.may_be_none:
+        return None
+    raise TypeError(f"The result has {len(files)} files. For any number, declare returns=list[str | File].")
+
+
+def _base64_in(block: "types.ContentBlock") -> str | None:
+    return getattr(block.resource, "blob", None) if block.type == "resource" else getattr(block, "data", None)
+
+
+def _file(block: "types.ContentBlock") -> File | None:
+    if (data := _base64_in(block)) is None:
+        return None
+    media_type = getattr(block.resource if block.type == "resource" else block, "mime_type", None)
+    name = (
+        str(block.resource.uri).rpartition("/")[2][-MAX_NAME_CHARACTERS:]
+        if block.type == "resource"
+        else None
+    )
+    return File(b64decode(data), media_type or "application/octet-stream", name)
 
 
 def _unwrapped(data: Any, result: Result) -> Any:

@@ -11,7 +11,7 @@ from counterfoil.agents.arguments import bad_arguments, problems
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import NotConnected, ToolError, defining
 from counterfoil.agents.leniency import EXACT_BELOW
-from counterfoil.agents.mcp.content import data_of, text_of, texts_of
+from counterfoil.agents.mcp.content import data_of, size_of, text_of
 from counterfoil.agents.results import UNLIMITED, Result, ResultLimits
 from counterfoil.agents.specs import template_fields
 from counterfoil.agents.targets import Known
@@ -35,7 +35,10 @@ class MCPTool:
     tool: str
     _: KW_ONLY
     returns: Any
-    """`str` for all of the server's text, or a type that declares which fields the model may see."""
+    """`str` for all of the server's text, or a type that declares which fields the model may see.
+
+    Images come through only with `File` in it, as in `list[str | File]`.
+    """
     permission: str | None = None
     requires: Requires = None
     public: bool = False
@@ -156,9 +159,9 @@ class RemoteTool(_Taken):
         raise ToolError(said or "The tool reported an error.")
 
     def project(self, value: "types.CallToolResult", limits: ResultLimits = UNLIMITED) -> Any:
-        return self._result.project(data_of(value, self._declared.returns, self._result), limits)
+        return self._result.project(data_of(value, self._declared.returns, self._result, limits), limits)
 
     async def project_on_loop(self, value: "types.CallToolResult", limits: ResultLimits = UNLIMITED) -> Any:
-        read = partial(data_of, value, self._declared.returns, self._result)
-        data = await in_thread_if_large(sum(map(len, texts_of(value))), read)
+        read = partial(data_of, value, self._declared.returns, self._result, limits)
+        data = await in_thread_if_large(size_of(value), read)
         return await self._result.project_on_loop(data, limits)

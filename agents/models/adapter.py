@@ -8,7 +8,7 @@ from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.messages import Emit, ModelError, ModelReply, ModelRequest, Usage
 from counterfoil.agents.metering import Meter, current_meter
 from counterfoil.agents.models.aliases import Aliases
-from counterfoil.agents.models.failures import PromptRefused
+from counterfoil.agents.models.failures import PromptRefused, blaming_files
 from counterfoil.agents.models.think_tags import ThinkTags, without_think_tags
 
 Json = dict[str, Any]
@@ -50,6 +50,8 @@ class Adapter(ABC):
         except ModelError as error:
             if error.usage == Usage() or (error.usage is None and meter.answering):  # a reply with no count
                 error.usage = meter.estimate(request)
+            if any(message.files for message in request.messages):
+                raise blaming_files(error) from None
             raise
         listener.finish()
         reply = without_think_tags(aliases.undone(reply), self._label, typed=bool(request.output_schema))

@@ -14,6 +14,7 @@ from counterfoil.agents.messages import Emit, ModelError, ModelReply, ModelReque
 from counterfoil.agents.metering import Meter
 from counterfoil.agents.models.adapter import Json
 from counterfoil.agents.models.history import Turn, instructions, is_object, turns
+from counterfoil.agents.models.parts import Part
 from counterfoil.agents.models.schemas import has_fixed_shape
 from counterfoil.agents.models.sdk import Events, SdkAdapter, as_text, read_stream, read_whole
 
@@ -51,7 +52,7 @@ class AnthropicModel(SdkAdapter):
     async def _send(
         self, client: Any, request: ModelRequest, options: Json, emit: Emit | None, meter: Meter
     ) -> ModelReply:
-        content, prefix = _content(request, self._label)
+        content, prefix = await _content(request, self._label)
         body = {"max_tokens": MAX_TOKENS, **options, **content, "model": self.name}
         if (body.get("thinking") or {}).get("type") == "enabled" and _turn_lacks_thinking(body["messages"]):
             del body["thinking"]  # with a fixed budget, a turn has to start with its thinking block
@@ -98,7 +99,7 @@ def _usage(usage: Json) -> Usage:
     )
 
 
-def _content(request: ModelRequest, model: str) -> tuple[Json, str]:
+async def _content(request: ModelRequest, model: str) -> tuple[Json, str]:
     """The system prompt, the tools and the messages, with their digest."""
     content: Json = {}
     if system := instructions(request):
@@ -110,10 +111,12 @@ def _content(request: ModelRequest, model: str) -> tuple[Json, str]:
         ]
     digest = hashlib.sha256(json.dumps(content).encode())
     messages: list[Json] = []
-    for turn in turns(request, model):
+    for turn in await turns(request, model, "base64"):
         role = "assistant" if turn.message.role == "assistant" else "user"
-        blocks = _assistant_blocks(turn, digest.hexdigest()) if role == "assistant" else [_user_block(turn)]
-        digest.update(json.dumps([role, blocks]).encode())
+        blocks = _assistant_blocks(turn, digest.hexdigest()) if role == "assistant" else _user_blocks(turn)
+        # A message has its files' hashes, which stand for their bytes.
+        sent = turn.message.model_dump_json() if turn.attached else json.dumps([role, blocks])
+        digest.update(sent.encode())
         if messages and messages[-1]["role"] == role:
             messages[-1]["content"] += blocks
         else:
@@ -121,12 +124,20 @@ def _content(request: ModelRequest, model: str) -> tuple[Json, str]:
     return content | {"messages": messages}, digest.hexdigest()
 
 
-def _user_block(turn: Turn) -> Json:
-    text = turn.message.content
+def _user_blocks(turn: Turn) -> list[Json]:
+    text, blocks = turn.message.content, [*map(_block, turn.parts or ["(empty)"])]
     if turn.message.role == "user":
-        return {"type": "text", "text": text if text.strip() else "(empty)"}
-    result: Json = {"type": "tool_result", "tool_use_id": turn.answers, "content": text}
-    return result | {"is_error": True} if text.startswith('{"status": "ERROR"') else result
+        return blocks
+    content = blocks if turn.attached else text
+    result: Json = {"type": "tool_result", "tool_use_id": turn.answers, "content": content}
+    return [result | {"is_error": True} if text.startswith('{"status": "ERROR"') else result]
+
+
+def _block(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    source = {"type": "base64", "media_type": part.file.media_type, "data": part.data}
+    return {"type": "image" if part.is_image else "document", "source": source}
 
 
 def _assistant_blocks(turn: Turn, prefix: str) -> list[Json]:

@@ -14,6 +14,10 @@ _TOO_LONG = re.compile(
     r"(?i)context[ _](length|window|size|limit)|(prompt|input) is too long|(input|prompt) length"
     r"|input token count"
 )
+# A server may say this with any status: llama.cpp with 500, and OpenRouter with 404.
+_NO_FILES = re.compile(
+    r"(?i)(image|file|pdf|document) input is not supported|support (image|file|pdf) input|answered 415"
+)
 _NO_KEY = re.compile(r"(?i)missing credentials|api_key client option|resolve authentication")
 _FILTERED = re.compile(
     r"(?i)content_?filter|policy_?violation|(bio|cyber)_policy|data_?inspection_?failed"
@@ -77,6 +81,18 @@ def too_long(model: str, said: str) -> ModelError:
         f"The conversation is too long for {model} ({said}). "
         "Set Agent(max_history=), return less from tools, or start a new session.",
         too_long=True,
+    )
+
+
+def blaming_files(error: ModelError) -> ModelError:
+    """For a request with files. Providers have no common words for refusing one, so any 400 may mean it."""
+    if not isinstance(error, BadRequest) and not _NO_FILES.search(str(error)):
+        return error
+    return ModelError(
+        f"{str(error).rstrip('.')}. The request holds a file, which may be damaged or of a kind that this "
+        "model can't take. Send it in another form, or use another model.",
+        file_refused=True,
+        usage=error.usage,
     )
 
 

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import from_json
 
 from counterfoil.agents.messages import Message, ModelRequest, ToolCall
+from counterfoil.agents.models.parts import Encoding, Part, parts_of
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # Not a tidied spelling: that could be a real tool's name, beside a result that says it doesn't exist.
@@ -27,6 +27,14 @@ class Turn:
     """On a tool's message: the id that its call was given."""
     kept: dict[str, Any]
     """What this same model asked to have back. Another's would be refused."""
+    attached: tuple[Part, ...]
+    """What its files come to."""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """Its text, unless that is blank, and its files."""
+        text = self.message.content
+        return (text, *self.attached) if text.strip() else self.attached
 
 
 def instructions(request: ModelRequest) -> str:
@@ -38,7 +46,8 @@ def instructions(request: ModelRequest) -> str:
     return f"{request.instructions}\n\n{rule}".strip()
 
 
-def turns(request: ModelRequest, model: str, host: str = "") -> Iterator[Turn]:
+async def turns(request: ModelRequest, model: str, encoding: Encoding, host: str = "") -> list[Turn]:
+    found = []
     used: set[str] = set()
     renamed: dict[str | None, str] = {}
     for message in request.messages:
@@ -64,7 +73,9 @@ def turns(request: ModelRequest, model: str, host: str = "") -> Iterator[Turn]:
             # Servers parse old arguments again, and would refuse every later request for one broken call.
             arguments = call.arguments if is_object(call.arguments) else "{}"
             calls.append(ToolCall(name=name, arguments=arguments, id=sent_id))
-        yield Turn(message, tuple(calls), renamed.get(message.call_id, message.call_id), kept)
+        answers = renamed.get(message.call_id, message.call_id)
+        found.append(Turn(message, tuple(calls), answers, kept, await parts_of(message, model, encoding)))
+    return found
 
 
 def _portable_id(seed: str) -> str:

@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions API, which most other providers and local servers also speak."""
 
+from itertools import groupby
 from typing import Any, Literal
 
 from counterfoil.agents.messages import Emit, ModelReply, ModelRequest, ToolCall, Usage
@@ -8,6 +9,7 @@ from counterfoil.agents.models.adapter import Json
 from counterfoil.agents.models.chunks import DETAILS, EXTRA, REASONING, gather, text_and_reasoning
 from counterfoil.agents.models.failures import ErrorInReply
 from counterfoil.agents.models.history import Turn, instructions, is_object, turns
+from counterfoil.agents.models.parts import Part
 from counterfoil.agents.models.schemas import openai_format, tool_parameters
 from counterfoil.agents.models.sdk import SdkAdapter, as_text, read_stream, read_whole
 
@@ -42,7 +44,7 @@ class OpenAIModel(SdkAdapter):
     ) -> ModelReply:
         host = client.base_url.netloc.decode()
         system = [{"role": "system", "content": text}] if (text := instructions(request)) else []
-        messages = system + [_message(turn) for turn in turns(request, self._label, host)]
+        messages = system + _messages(await turns(request, self._label, "data_url", host))
         body = options | {"model": self.name, "messages": messages}
         if request.tools:
             functions = [
@@ -125,11 +127,35 @@ def _to_send_back(message: Json) -> Json:
     return {name: value for name, value in kept.items() if value}
 
 
+def _messages(history: list[Turn]) -> list[Json]:
+    """A tool's message takes only text, so its files go in a user's message after the turn's last result."""
+    messages: list[Json] = []
+    for role, group in groupby(history, key=lambda turn: turn.message.role):
+        returned: list[Part] = []
+        for turn in group:
+            messages.append(_message(turn))
+            if role == "tool" and turn.attached:
+                returned += [f"From the result of call {turn.answers}, not from the user:", *turn.attached]
+        if returned:
+            messages.append({"role": "user", "content": [*map(_part, returned)]})
+    return messages
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if part.is_image:
+        return {"type": "image_url", "image_url": {"url": part.data}}
+    return {"type": "file", "file": {"filename": part.pdf_name, "file_data": part.data}}
+
+
 def _message(turn: Turn) -> Json:
     message, kept = turn.message, turn.kept
     sent: Json = {"role": message.role, "content": message.content}
     if message.role == "tool":
         sent["tool_call_id"] = turn.answers
+    elif turn.attached:
+        sent["content"] = [*map(_part, turn.parts)]
     if turn.calls:
         sent["content"] = message.content or None
         sent["tool_calls"] = [

@@ -13,11 +13,12 @@ from counterfoil.agents.metering import Meter, current_meter
 from counterfoil.agents.models import failures
 from counterfoil.agents.models.adapter import Adapter, Json
 from counterfoil.agents.models.history import Turn, instructions, is_object, turns
+from counterfoil.agents.models.parts import Part
 from counterfoil.agents.models.schemas import has_fixed_shape, tool_parameters
 from counterfoil.agents.models.sdk import as_text
 
 if TYPE_CHECKING:
-    from pydantic_ai.messages import ModelMessage, ModelResponse, ModelResponsePart
+    from pydantic_ai.messages import ModelMessage, ModelResponse, ModelResponsePart, UserContent
     from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 
 _STOPS: dict[str | None, Literal["length", "refusal"]] = {"length": "length", "content_filter": "refusal"}
@@ -66,7 +67,7 @@ class PydanticAIModel(Adapter):
         from pydantic_ai.direct import model_request, model_request_stream
 
         try:
-            messages, prefix = self._messages(request)
+            messages, prefix = await self._messages(request)
             options: Json = {
                 "model_settings": self._options(request),
                 "model_request_parameters": self._parameters(request),
@@ -116,14 +117,14 @@ class PydanticAIModel(Adapter):
             return replace(parameters, output_mode="native", output_object=answer)
         return parameters
 
-    def _messages(self, request: ModelRequest) -> tuple["list[ModelMessage]", str]:
+    async def _messages(self, request: ModelRequest) -> tuple["list[ModelMessage]", str]:
         """The history, and a digest of all that is sent."""
         from pydantic_ai import messages as ai
 
         digest = hashlib.sha256(json.dumps([instructions(request), *map(dict, request.tools)]).encode())
         messages: list[ModelMessage] = []
         names: dict[str | None, str] = {}
-        for turn in turns(request, self._label):
+        for turn in await turns(request, self._label, "bytes"):
             text = turn.message.content
             names |= {call.id: call.name for call in turn.calls}
             if turn.message.role == "assistant":
@@ -132,9 +133,10 @@ class PydanticAIModel(Adapter):
                 messages.append(_response(turn, with_reasoning=not is_stale))
                 digest.update(b"stale" if is_stale else b"")
             else:
-                part: ai.ModelRequestPart = ai.UserPromptPart(text if text.strip() else "(empty)")
+                content = [*map(_content, turn.parts)] if turn.attached else text
+                part: ai.ModelRequestPart = ai.UserPromptPart(content if turn.parts else "(empty)")
                 if turn.message.role == "tool":
-                    part = ai.ToolReturnPart(names[turn.answers], text, turn.answers or "")
+                    part = ai.ToolReturnPart(names[turn.answers], content, turn.answers or "")
                 # Providers want the results of parallel calls in one message.
                 if messages and isinstance(messages[-1], ai.ModelRequest):
                     messages[-1].parts = [*messages[-1].parts, part]
@@ -200,6 +202,8 @@ class PydanticAIModel(Adapter):
             return failures.from_answer(
                 self._label, error.status_code, error.body or said, error.headers or {}, host, client, hint
             )
+        if isinstance(error, ai.UserError | NotImplementedError):  # it knows that the model can't do this
+            return failures.BadRequest(f"{self._label} can't take the request: {said}")
         if isinstance(error, ai.ModelConnectionError):
             return failures.no_connection(self._label, host, error)
         if isinstance(error, ai.ModelAPIError):
@@ -207,6 +211,16 @@ class PydanticAIModel(Adapter):
             message = f"{self._label} failed while replying: {said}"
             return ModelError(message, retryable=not lasting, retry_after=error.retry_after)
         return failures.unexpected(self._label, error, client)
+
+
+def _content(part: Part) -> "UserContent":
+    from pydantic_ai.messages import BinaryContent
+
+    if isinstance(part, str):
+        return part
+    assert isinstance(part.data, bytes)
+    # Without an identifier it would hash the bytes again, on the event loop.
+    return BinaryContent(part.data, media_type=part.file.media_type, identifier=part.file.sha256[:6])
 
 
 def _response(turn: Turn, *, with_reasoning: bool) -> "ModelResponse":

@@ -9,6 +9,7 @@ from counterfoil.agents.metering import Meter
 from counterfoil.agents.models.adapter import Json
 from counterfoil.agents.models.failures import ErrorInReply
 from counterfoil.agents.models.history import Turn, instructions, turns
+from counterfoil.agents.models.parts import Part
 from counterfoil.agents.models.schemas import openai_format, tool_parameters
 from counterfoil.agents.models.sdk import Events, SdkAdapter, as_text, read_stream, read_whole
 
@@ -50,7 +51,9 @@ class OpenAIResponsesModel(SdkAdapter):
         self, client: Any, request: ModelRequest, options: Json, emit: Emit | None, meter: Meter
     ) -> ModelReply:
         host = client.base_url.netloc.decode()
-        items = [item for turn in turns(request, self._label, host) for item in _items(turn)]
+        items = [
+            item for turn in await turns(request, self._label, "data_url", host) for item in _items(turn)
+        ]
         body = options | {"model": self.name, "input": items, "store": False}
         if not _WITHOUT_REASONING.match(self.name):
             body.setdefault("include", ["reasoning.encrypted_content"])
@@ -112,15 +115,24 @@ def _items(turn: Turn) -> Iterator[Json]:
         {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
         for call in turn.calls
     )
+    content = [*map(_part, turn.parts)] if turn.attached else message.content
     if message.role == "tool":
-        yield {"type": "function_call_output", "call_id": turn.answers, "output": message.content}
+        yield {"type": "function_call_output", "call_id": turn.answers, "output": content}
     elif kept := turn.kept.get("items"):
         for item in kept:
             yield item | next(calls) if item["type"] == "function_call" else item
     else:
         if message.role == "user" or message.content.strip():
-            yield {"type": "message", "role": message.role, "content": message.content}
+            yield {"type": "message", "role": message.role, "content": content}
         yield from calls
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    if part.is_image:
+        return {"type": "input_image", "image_url": part.data, "detail": "auto"}
+    return {"type": "input_file", "filename": part.pdf_name, "file_data": part.data}
 
 
 def _to_send_back(items: list[Json]) -> list[Json]:

@@ -174,7 +174,7 @@ def _quoted(text: str) -> Iterator[Text]:
 
 
 def _heading(state: State) -> Iterator[Text]:
-    from counterfoil.orchestrator.operations.timeline import answer, summary
+    from counterfoil.orchestrator.operations.timeline import answer, file_in_words, summary
 
     run = summary(state)
     yield _field("Run", state.id, "bold")
@@ -188,6 +188,8 @@ def _heading(state: State) -> Iterator[Text]:
     yield _field("Requested", f"{when(run['requested_at'])}, of {run['agent']}")
     if run["prompt"] or not state.request.gate:
         yield _field("Prompt", run["prompt"])
+    for file in state.request.files:
+        yield _field("", file_in_words(file))
     status = state.status + (f" ({run['reason']})" if run["reason"] else "")
     outcome = _field("Outcome", status, STATUS_STYLES.get(state.status, ""))
     outcome.append(f" · {count(run['calls'], 'call')} ran")
@@ -267,11 +269,15 @@ def _model_view(seen: ModelView) -> Iterator[Text]:
 
 
 def _message(message: Message, note: str) -> Iterator[Text]:
+    from counterfoil.orchestrator.operations.timeline import file_in_words
+
     yield safe(f"{message.role} {message.call_id or ''}".strip() + note, "cyan", width=80)
     if message.reasoning:
         yield from _quoted(f"(reasoning) {message.reasoning}")
     if message.content:
         yield from _quoted(message.content)
+    for file in message.files:
+        yield from _quoted(file_in_words(file))
     for call in message.calls:
         yield from _quoted(f"→ {call.id} {call.name} {call.arguments}")
 

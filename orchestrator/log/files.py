@@ -16,6 +16,7 @@ from hashlib import sha256
 
 from counterfoil import store as db
 from counterfoil.agents.files import File, with_reader
+from counterfoil.agents.messages import Message
 from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.orchestrator.errors import Gone
 from counterfoil.orchestrator.events import Event, RunRequested
@@ -34,8 +35,12 @@ def files_stream(request: RunRequested) -> str:
 
 
 def files_in(event: Event) -> tuple[File, ...]:
-    """Those that this event brought into its run."""
-    return getattr(event, "files", ())
+    """Those that this event brought into its run, by themselves or in messages."""
+    found: list[File] = []
+    for value in vars(event).values():
+        for item in value if isinstance(value, tuple) else ():
+            found += item.files if isinstance(item, Message) else [item] if isinstance(item, File) else []
+    return tuple(found)
 
 
 async def read_file(store: db.Store, stream: str, file: File) -> bytes:

@@ -125,7 +125,7 @@ async def _changed(store: db.Store, known: Mapping[str, Witnessed]) -> AsyncIter
             if known.get(name, ())[:2] == (head.seq, head.hash.hex()):
                 continue
             erasures = 0
-            if states[name] == ERASED and (stone := tombstone(page := await store.read(name))):
+            if states[name] == ERASED and (stone := tombstone(page := await store.read(name, limit=1))):
                 head, erasures = page.head, stone.erasures
             changed[name] = head.seq, head.hash.hex(), erasures
             if len(changed) == HEADS_PER_EVENT:

@@ -11,18 +11,19 @@ from counterfoil.credentials import Principal
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.errors import BadRequest, Gone, LogError, NotFound
 from counterfoil.orchestrator.log.codec import encode
+from counterfoil.orchestrator.log.files import files_stream
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import ERASED, RUNS, SessionJoined, StreamErased, session_stream
 from counterfoil.orchestrator.operations.checkpoint import tombstone
+from counterfoil.orchestrator.operations.recording import admitted
 from counterfoil.orchestrator.operations.search import Query, run_streams
-from counterfoil.orchestrator.operations.verify import admitted
 
 PAGE = 500
 
 
 class Group(NamedTuple):
-    """What is erased in one commit, if no head has moved: a session and its runs, or one run."""
+    """What is erased in one commit, if no head has moved: a session or one run, with all its files."""
 
     runs: list[str]
     user: str | None
@@ -131,6 +132,8 @@ async def _group(log: Log, run_id: str, seen: set[str]) -> tuple[Group, float, K
         if isinstance(events[0], StreamErased):
             group.erasures[stream] = events[0].erasures
         seen.update(runs)
+    if admitted(first.events):
+        await _add_files(log, group, files_stream(request))
     latest, unfinished = 0.0, None
     for run in group.runs:
         journal = first if run == run_id else await Journal.load(log, run, trusted=False)
@@ -139,6 +142,15 @@ async def _group(log: Log, run_id: str, seen: set[str]) -> tuple[Group, float, K
             whole = ", so its whole session stays" if len(group.runs) > 1 else ""
             unfinished = Kept(run, f"it is {journal.state.status}{whole}: let it end, or cancel it")
     return group, latest, unfinished
+
+
+async def _add_files(log: Log, group: Group, stream: str) -> None:
+    page = await log.store.read(stream, limit=1)
+    if page.head != db.EMPTY:
+        await log.streams.check_seal(stream, page, page.head, trusted=False)
+        group.heads[stream] = page.head
+        if stone := tombstone(page):
+            group.erasures[stream] = stone.erasures
 
 
 async def erase(log: Log, planned: Erasure) -> Erasure:

@@ -10,19 +10,25 @@ from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
 
+import anyio
 from pydantic import ValidationError
 
 from counterfoil import store as db
+from counterfoil.agents.files import File
 from counterfoil.agents.messages import Frozen, Message
 from counterfoil.credentials import BadSignature, CredentialsError, Keys, UnknownKey
+from counterfoil.credentials.model import omitted
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.evolve import extend_history
 from counterfoil.orchestrator.core.related import moment
+from counterfoil.orchestrator.core.requests import usable
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, LogError, NotFound
 from counterfoil.orchestrator.log.codec import decode
+from counterfoil.orchestrator.log.files import files_in, files_stream, read_file
 from counterfoil.orchestrator.log.history import History
 from counterfoil.orchestrator.log.journal import checked_id
 from counterfoil.orchestrator.log.log import Log, catalogue_digest
@@ -31,15 +37,16 @@ from counterfoil.orchestrator.log.streams import check_chain, check_seal, decode
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.explain import explain
 from counterfoil.orchestrator.operations.kept_files import decoded, json_of
-from counterfoil.orchestrator.operations.recording import Recording, Walk, catalogues_of
+from counterfoil.orchestrator.operations.recording import Recording, Walk, admitted, catalogues_of
 from counterfoil.orchestrator.operations.replay import replay
 from counterfoil.orchestrator.operations.timeline import hops, line
 from counterfoil.orchestrator.operations.what_if import what_if
+from counterfoil.orchestrator.runtime.attachments import attached_from
 from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.excerpt import Excerpt, Recorder
 from counterfoil.relations.packed import PackedGraph
 
-FORMAT, VERSION = "counterfoil.export", 1
+FORMAT, VERSION = "counterfoil.export", 2
 MAX_BYTES = 128 * 2**20
 
 
@@ -51,7 +58,8 @@ class _File(Frozen):
     """The stored format."""
 
     format: Literal["counterfoil.export"]
-    version: Literal[1]
+    version: Literal[1, 2]
+    """2 only if it has files, which a reader of version 1 doesn't know."""
     store: str
     run: str
     events: list[str]
@@ -61,6 +69,8 @@ class _File(Frozen):
     graph: str
     configured: str | None
     keys: dict[str, Any]
+    files: dict[str, str] = omitted({})
+    """In base64, by their SHA-256."""
     signature: str = ""
 
     def signed_text(self) -> bytes:
@@ -85,9 +95,10 @@ async def export(log: Log, run_id: str, path: Path, changes: Sequence[Changes] =
     for supposed in changes:
         what_if(watched, supposed)
     catalogues = [(await log.store.read(CATALOGUES + name)).records[0] for name in catalogues_of(events)]
+    files = await _read_files(log, watched, recording.earlier)
     file = _File(
         format="counterfoil.export",
-        version=1,
+        version=2 if files else 1,
         store=log.store.id,
         run=run_id,
         events=[record.body.decode() for record in page.records],
@@ -96,11 +107,40 @@ async def export(log: Log, run_id: str, path: Path, changes: Sequence[Changes] =
         graph=recorder.excerpt().model_dump_json(),
         configured=recording.configured and recording.configured.model_dump_json(),
         keys=keys.jwks(),
+        files=files,
     )
+    await anyio.to_thread.run_sync(_sign_and_save, file, keys, path)
+
+
+def _own_files(recording: Recording) -> list[File]:
+    events = recording.events if admitted(recording.events) else ()
+    return [file for event in events for file in files_in(event)]
+
+
+async def _read_files(log: Log, recording: Recording, earlier: History) -> dict[str, str]:
+    """The run's own, and those of its session's earlier runs that were new enough to be sent to its model."""
+    request, messages = recording.request, usable(earlier.messages)
+    recent = messages[attached_from(messages, recording.catalogues[request.catalogue].limits) :]
+    wanted = [*_own_files(recording), *(file for message in recent for file in message.files)]
+    by_hash = {file.sha256: file for file in wanted}
+    if sum(file.size for file in by_hash.values()) * 4 / 3 > MAX_BYTES:
+        raise _too_large(request.run)
+    encoded = {}
+    for digest, file in by_hash.items():
+        data = await read_file(log.store, files_stream(request), file)
+        encoded[digest] = (await anyio.to_thread.run_sync(b64encode, data)).decode()
+    return encoded
+
+
+def _too_large(run_id: str) -> BadRequest:
+    return BadRequest(f"Run {run_id} takes more than the {MAX_BYTES >> 20} MiB that an export may hold.")
+
+
+def _sign_and_save(file: _File, keys: Keys, path: Path) -> None:
     signature = b64encode(keys.sign(file.signed_text())).decode()
     data = file.model_copy(update={"signature": signature}).model_dump_json(indent=1).encode() + b"\n"
     if len(data) > MAX_BYTES:
-        raise BadRequest(f"Run {run_id} takes more than the {MAX_BYTES >> 20} MiB that an export may hold.")
+        raise _too_large(file.run)
     save(path, data, FORMAT)
 
 
@@ -237,6 +277,9 @@ def _recording(file: _File) -> Recording:
     turn = sum(message.role == "assistant" for message in messages)
     earlier = History(messages, reduce(extend_history, messages, ""), turn)
     configured = ModelSource.model_validate_json(file.configured) if file.configured else None
-    return Recording(
-        file.run, events, catalogues, Excerpt.model_validate_json(file.graph), earlier, configured
-    )
+    graph = Excerpt.model_validate_json(file.graph)
+    recording = Recording(file.run, events, catalogues, graph, earlier, configured)
+    intact = {name for name, text in file.files.items() if sha256(b64decode(text)).hexdigest() == name}
+    if lost := {*file.files, *(own.sha256 for own in _own_files(recording))} - intact:
+        raise LogError(f"the file {min(lost)[:12]} is missing or was changed.")
+    return recording

@@ -90,6 +90,11 @@ class Recording:
         return opening(self.run_id, self.events)
 
 
+def admitted(events: Sequence[ev.Event]) -> bool:
+    """A run that is refused on arrival never joins its session, and its files are not stored."""
+    return not any(isinstance(event, ev.RunEnded) for event in events[1:2])
+
+
 def catalogues_of(events: Iterable[ev.Event]) -> list[str]:
     return list(dict.fromkeys(event.catalogue for event in events if isinstance(event, _NAME_CATALOGUES)))
 

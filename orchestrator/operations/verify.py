@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from counterfoil import store as db
+from counterfoil.agents.files import File
 from counterfoil.credentials import Keys, KeysError
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.evolve import begin
@@ -20,6 +21,7 @@ from counterfoil.orchestrator.core.state import ROOT
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError
 from counterfoil.orchestrator.log import copies, snapshots
 from counterfoil.orchestrator.log import records as rec
+from counterfoil.orchestrator.log.files import files_in, files_stream, read_file
 from counterfoil.orchestrator.log.folding import check_changes, check_large_chain, replaced_revision
 from counterfoil.orchestrator.log.journal import checked_id, fold, opening
 from counterfoil.orchestrator.log.labels import labels
@@ -35,11 +37,13 @@ from counterfoil.orchestrator.log.streams import (
 )
 from counterfoil.orchestrator.operations.checkpoint import Checkpoint, losses, read_checkpoints, tombstone
 from counterfoil.orchestrator.operations.export import DamagedExport, read_export
+from counterfoil.orchestrator.operations.recording import admitted
 from counterfoil.store.changes import kind_of
 
 MAX_FINDINGS = 100
 REMEMBERED_SESSIONS = 1024
 ATTEMPTS = 3
+FILE_PIECES_AT_ONCE = 16
 
 KeyChoice = Keys | Literal["log"] | None
 """None means the keys at hand, and the log's own for want of those."""
@@ -82,11 +86,6 @@ class Report:
 
     def __bool__(self) -> bool:
         return self.ok
-
-
-def admitted(events: Sequence[ev.Event]) -> bool:
-    """A run that is refused on arrival never joins its session."""
-    return not any(isinstance(event, ev.RunEnded) for event in events[1:2])
 
 
 async def verify(
@@ -200,9 +199,10 @@ class _Verifier:
         """Check one stream, and give those that it rests on."""
         sources: list[str] = []
         for attempts_left in reversed(range(ATTEMPTS)):
-            page = await self.store.read(name)
+            holds_files = name.startswith(rec.FILES)
+            page = await self.store.read(name, limit=0 if holds_files else None)
             try:
-                sources = await self._check(name, page)
+                sources = await (self._check_files(name) if holds_files else self._check(name, page))
                 break
             except BrokenLog as error:
                 # An erasure or a rotation may have come between two reads.
@@ -215,13 +215,25 @@ class _Verifier:
         self.report.events += len(page.records)
         return sources
 
-    async def _check(self, name: str, page: db.Page) -> list[str]:
-        head = await check_large_chain(name, page.records, db.EMPTY, self._pacer)
+    async def _check_files(self, name: str) -> list[str]:
+        """A few pieces at a time. Each run checks that its own files can be found there."""
+        head = db.EMPTY
+        while True:
+            page = await self.store.read(name, head.seq, limit=FILE_PIECES_AT_ONCE)
+            head = await check_large_chain(name, page.records, head, self._pacer)
+            if len(page.records) < FILE_PIECES_AT_ONCE:
+                self._check_end(name, page, head)
+                return []
+
+    def _check_end(self, name: str, page: db.Page, head: db.Head) -> None:
         if head == db.EMPTY:
             raise BrokenLog(name, 1, "it is missing")
         check_seal(self._keys, self.store.id, name, page, head)
         if head != page.head:
             raise BrokenLog(name, head.seq, "the stream's row has another hash than its last event")
+
+    async def _check(self, name: str, page: db.Page) -> list[str]:
+        self._check_end(name, page, await check_large_chain(name, page.records, db.EMPTY, self._pacer))
         if name.startswith(rec.RELATIONS):
             await check_changes(page.records, self._pacer)
             await self._index(name, page, _Expected())
@@ -251,8 +263,11 @@ class _Verifier:
         state, expected = begin(request), _Expected(created_at=request.at)
         relations = rec.RELATIONS + state.tenant
         revision = (await self.store.head(relations)).seq
+        files: dict[File, int] = {}
         async for seq, event in paced(enumerate(events, 1)):
             fold(state, event, seq)
+            for file in files_in(event):
+                files.setdefault(file, seq)
             own, whole = labels(event, state)
             expected.stream |= _digests(whole)
             if own:
@@ -270,6 +285,9 @@ class _Verifier:
                     raise BrokenLog(name, seq, replaced_revision(state.tenant, event.revision))
         expected.state, expected.until = state.status, state.now
         expected.sources += [relations] if revision else []
+        if files and admitted(events):
+            expected.sources.append(files_stream(request))
+            await self._require_files(name, files_stream(request), files)
         if request.user and request.session is not None and admitted(events):
             session = rec.session_stream(request.user, request.session)
             expected.sources.append(session)
@@ -279,6 +297,13 @@ class _Verifier:
             if not await self._has_joined(session, request.run):
                 raise BrokenLog(name, 1, f"its {session} is missing or doesn't list it")
         return expected
+
+    async def _require_files(self, name: str, stream: str, files: dict[File, int]) -> None:
+        for file, seq in files.items():
+            try:
+                await read_file(self.store, stream, file)
+            except BrokenLog as error:
+                raise BrokenLog(name, seq, f"in {stream}, {error.problem}") from None
 
     async def _copies(self, name: str, events: Sequence[ev.Event]) -> None:
         """The hash covers every message, so only the runs at the two ends of a copy are folded."""

@@ -154,7 +154,7 @@ async def test_a_cut_or_edited_file_says_so(run):
 
 async def test_what_is_no_export_is_refused(run, db):
     FILE.write_text(
-        FILE.read_text(encoding="utf-8").replace('"version": 1', '"version": 2'), encoding="utf-8"
+        FILE.read_text(encoding="utf-8").replace('"version": 1', '"version": 3'), encoding="utf-8"
     )
     assert "Upgrade Counterfoil" in cli("show", FILE, exits=2).stderr
     for content in b"", b"[]", b"[" * 100_000, b"\xff\xfe\x00", db.read_bytes():

@@ -130,6 +130,7 @@ class OpenAI:
         for message in body["messages"]:
             if message["role"] == "tool":
                 need(message["tool_call_id"] in due, "a result without its call")
+                need(isinstance(message["content"], str), "a tool's message takes only text")
                 due.remove(message["tool_call_id"])
                 continue
             need(not due, "a call without its result")
