@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from copy import copy
 from hashlib import sha256
@@ -20,6 +21,8 @@ IS_FILE = "x-file"
 """The note that marks a file in a result's schema."""
 
 _MEDIA_TYPE = re.compile(r"[a-z0-9][a-z0-9!#$&^_.+-]{0,126}/[a-z0-9][a-z0-9!#$&^_.+-]{0,126}")
+# A multiple of three, so that the pieces' base64 joins up. One call would hold the GIL for a whole file.
+_ENCODED_AT_ONCE_BYTES = 3 * 2**16
 
 Reader = Callable[["File"], Awaitable[bytes]]
 
@@ -135,6 +138,16 @@ async def in_memory(file: File) -> File:
     held = File(await file.read(), file.media_type, file.name)
     await in_thread_if_large(held.size, lambda: held.sha256)
     return held
+
+
+async def as_base64(data: bytes, prefix: str = "") -> str:
+    def encode() -> str:
+        pieces = (
+            data[at : at + _ENCODED_AT_ONCE_BYTES] for at in range(0, len(data), _ENCODED_AT_ONCE_BYTES)
+        )
+        return "".join([prefix, *(b64encode(piece).decode() for piece in pieces)])
+
+    return await in_thread_if_large(len(data), encode)
 
 
 class Tickets(dict[str, File]):

@@ -1,18 +1,15 @@
 """A message with files as the parts that every provider takes: text, images and PDFs."""
 
 import json
-from base64 import b64encode
 from functools import partial
 from typing import Literal, NamedTuple
 
-from counterfoil.agents.files import File, described, is_text
+from counterfoil.agents.files import File, as_base64, described, is_text
 from counterfoil.agents.messages import Message, ModelError
 from counterfoil.agents.threads import in_thread_if_large
 
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _PDF = "application/pdf"
-# A multiple of three, so that the pieces' base64 joins up. One call would hold the GIL for a whole file.
-_ENCODED_AT_ONCE_BYTES = 3 * 2**16
 
 Encoding = Literal["data_url", "base64", "bytes"]
 
@@ -71,9 +68,4 @@ async def _content(file: File, encoding: Encoding) -> Part:
     if encoding == "bytes":
         return Media(file, data)
     start = f"data:{file.media_type};base64," if encoding == "data_url" else ""
-    return Media(file, await in_thread_if_large(file.size, partial(_base64, start, data)))
-
-
-def _base64(start: str, data: bytes) -> str:
-    starts = range(0, len(data), _ENCODED_AT_ONCE_BYTES)
-    return "".join([start, *(b64encode(data[at : at + _ENCODED_AT_ONCE_BYTES]).decode() for at in starts)])
+    return Media(file, await as_base64(data, start))

@@ -18,7 +18,7 @@ import anyio
 from pydantic import ValidationError
 
 from counterfoil import store as db
-from counterfoil.agents.files import File
+from counterfoil.agents.files import File, as_base64
 from counterfoil.agents.messages import Frozen, Message
 from counterfoil.credentials import BadSignature, CredentialsError, Keys, UnknownKey
 from counterfoil.credentials.model import omitted
@@ -128,7 +128,7 @@ async def _read_files(log: Log, recording: Recording, earlier: History) -> dict[
     encoded = {}
     for digest, file in by_hash.items():
         data = await read_file(log.store, files_stream(request), file)
-        encoded[digest] = (await anyio.to_thread.run_sync(b64encode, data)).decode()
+        encoded[digest] = await as_base64(data)
     return encoded
 
 

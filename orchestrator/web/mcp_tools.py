@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from base64 import b64encode
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
@@ -14,6 +13,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from counterfoil import store as db
 from counterfoil.agents import DefinitionError, File, ToolDefinition
+from counterfoil.agents.files import as_base64
 from counterfoil.orchestrator.app import Orchestrator, dispatcher_of
 from counterfoil.orchestrator.core.denials import UNKNOWN
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, Unavailable
@@ -155,7 +155,7 @@ def _result(reply: Reply, files: list[types.ContentBlock]) -> types.CallToolResu
 
 
 async def _content_of(file: File) -> types.ContentBlock:
-    data = (await asyncio.to_thread(b64encode, await file.read())).decode()
+    data = await as_base64(await file.read())
     if file.media_type.startswith("image/"):
         return types.ImageContent(data=data, mime_type=file.media_type)
     if file.media_type.startswith("audio/"):

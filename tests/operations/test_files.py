@@ -45,6 +45,9 @@ async def test_a_changed_or_missing_file_is_a_finding_and_reaches_nobody(db, tmp
             await app.export("r", tmp_path / "r.json")
         assert (await app.run("And?", user=ANN, session="s")).status == "failed"
         assert (await app.replay("r")).identical
+        if "counterfoil_events SET" in (damage or ""):
+            assert (await app.run(RECEIPT, user=ANN, session="s")).output == "Seen."
+            assert await (await app.get("r")).files[0].read() == PIXELS
 
 
 async def test_erasing_leaves_nothing_of_a_file_and_spares_another_users_same_one(db):

@@ -253,7 +253,7 @@ async def test_a_model_that_takes_no_files_leaves_the_session_usable(serve):
     assert after.output == "An old photo | Just words"
 
 
-async def test_a_gate_takes_files_and_gives_them_again_for_the_same_key(serve):
+async def test_a_gate_takes_files_and_gives_them_again_for_the_same_key(serve, db):
     draw = ExternalTool("draw", {"type": "object", "properties": {}}, returns=File, public=True)
     agent = Agent("coder", tools=[photo, draw])
     async with serve(agent) as app:
@@ -266,3 +266,7 @@ async def test_a_gate_takes_files_and_gives_them_again_for_the_same_key(serve):
         assert await (await gate.call("photo", key="k")).files[0].read() == PIXELS
         assert await (await gate.finish()).files[0].read() == await INVOICE.read()
         assert (await app.verify()).ok
+        before = stored_bytes(db)
+        with pytest.raises(Conflict, match="has ended"):
+            await gate.prompt(File(b"too late", "text/plain"))
+        assert stored_bytes(db) == before

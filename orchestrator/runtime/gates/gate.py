@@ -93,7 +93,8 @@ class Gate:
         text, own_words, files = read_prompt(prompt)
         self._check_size(text, self._limits.max_prompt_bytes, "A prompt", "max_prompt_bytes")
         files = await take_files(files, self._limits)
-        await self._files.save(files)
+        if not self._driver.journal.state.ending:
+            await self._files.save(files)
         prompted = self._storable(ev.UserPrompted(prompt=text, own_words=own_words, files=files))
         if await self._driver.append(prompted, lambda state: state.ending):
             raise Conflict(f"Run {self.run_id} has ended. Open a gate with another run_id.")
