@@ -9,7 +9,7 @@ from counterfoil.store.errors import StoreError
 from counterfoil.store.records import EMPTY, Head, Page, Record
 
 Rows = Sequence[Any]  # tuples, or the driver's own kind of row
-Chunk = tuple[str, Rows]  # a table's name and some of its rows, with columns as in `schema.COLUMNS`
+Chunk = tuple[str, Rows]  # a table's name and some rows: `schema.COLUMNS`, then an event's ordinal
 Hint = Callable[[Collection[str] | None], None]  # told which streams have changed, or None if any may have
 CHUNK_ROWS = 500
 RECORDS_PER_TURN = 10_000
@@ -38,6 +38,9 @@ class Database(Protocol):
         """Streams that don't exist are left out."""
 
     async def fetch(self, query: str, parameters: Sequence[object] = ()) -> Rows: ...
+
+    async def settled_ordinal(self) -> int:
+        """The newest record's place in the feed. No record will ever appear at or below it."""
 
     async def listen(self, hint: Hint) -> None:
         """Give hints of other handles' appends until cancelled, and None once those can be relied on."""

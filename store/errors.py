@@ -9,6 +9,10 @@ class Conflict(StoreError):
     """A stream's head was not the one that an append named, so nothing of that call was written."""
 
 
+class BadCursor(StoreError):
+    """A feed can't go on from this cursor."""
+
+
 class Missing(StoreError):
     def __init__(self, location: str) -> None:
         super().__init__(f"There is no store at {location}. Check the location, or create the store first.")

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from functools import partial
 
-from counterfoil.store import postgres_url, schema
+from counterfoil.store import postgres_ordinals, postgres_url, schema
 from counterfoil.store.batching import Batcher
 from counterfoil.store.changes import Call, names_in
 from counterfoil.store.database import CHUNK_ROWS, Chunk, Hint, Rows, page_of
@@ -51,6 +51,8 @@ class PostgreSQL:
             if connection.get_settings().server_encoding not in ("UTF8", "SQL_ASCII"):
                 raise StoreError(f"{self._location} can't hold all text. Create it with ENCODING 'UTF8'.")
             await self._migrate(connection, create)
+            if not self._read_only:
+                await postgres_ordinals.add_if_missing(connection)
             self.id = schema.only_id(
                 await connection.fetch("SELECT id FROM counterfoil_store"), self._location
             )
@@ -91,6 +93,9 @@ class PostgreSQL:
             raise
         self._notices.announce(names_in(calls))
         return outcomes
+
+    async def settled_ordinal(self) -> int:
+        return await postgres_ordinals.settled(self._readers, self._location)
 
     async def listen(self, hint: Hint) -> None:
         await self._notices.listen(hint)
@@ -141,7 +146,8 @@ class PostgreSQL:
             self._readers.connection() as connection,
             connection.transaction(isolation="repeatable_read", readonly=True),
         ):
-            for table, columns in schema.COLUMNS.items():
+            ordinal = "ordinal" if await postgres_ordinals.exist(connection) else postgres_ordinals.BY_STREAM
+            for table, columns in _columns_with(ordinal).items():
                 cursor = await connection.cursor(f"SELECT {columns} FROM {table}")
                 while rows := await cursor.fetch(CHUNK_ROWS):
                     yield table, rows
@@ -154,13 +160,17 @@ class PostgreSQL:
             await connection.execute("UPDATE counterfoil_store SET id = $1", id)
             async for table, rows in chunks:
                 await connection.copy_records_to_table(
-                    table, records=rows, columns=schema.COLUMNS[table].split(", ")
+                    table, records=rows, columns=_columns_with("ordinal")[table].split(", ")
                 )
             await connection.execute(
                 "SELECT setval('counterfoil_streams_id_seq', max(id)) FROM counterfoil_streams;"
-                f"ANALYZE {', '.join(schema.COLUMNS)}"
+                f"{postgres_ordinals.CONTINUE}; ANALYZE {', '.join(schema.COLUMNS)}"
             )
         self.id = id
+
+
+def _columns_with(ordinal: str) -> dict[str, str]:
+    return schema.COLUMNS | {"counterfoil_events": f"{schema.COLUMNS['counterfoil_events']}, {ordinal}"}
 
 
 async def _revision(connection: Connection) -> str | None:

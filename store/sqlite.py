@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import count, repeat
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -38,11 +39,14 @@ SELECT seq, seq, {_BODY}, {_HASH}, NULL FROM counterfoil_events
 WHERE stream = (SELECT id FROM counterfoil_streams WHERE name = ?) AND seq > ?
 ORDER BY 1 LIMIT ?
 """
+_EVENTS = "counterfoil_events"
+_COLUMNS_WITH_ORDINAL = schema.COLUMNS | {_EVENTS: f"{schema.COLUMNS[_EVENTS]}, rowid"}
 _EVENT_ROWS = """
 SELECT rowid, hash, (SELECT CAST(name AS TEXT) FROM counterfoil_streams WHERE id = stream)
 FROM counterfoil_events
 """
 _LAST_EVENT = f"{_EVENT_ROWS} ORDER BY rowid DESC LIMIT 1"
+_LAST_ORDINAL = "SELECT coalesce(max(rowid), 0) FROM counterfoil_events"
 _EVENTS_FROM = f"{_EVENT_ROWS} WHERE rowid >= ? ORDER BY rowid LIMIT {EVENTS_PER_POLL}"
 
 
@@ -184,6 +188,10 @@ class SQLite:
                 heads[name] = Head(seq, hash)
         return heads
 
+    async def settled_ordinal(self) -> int:
+        [(ordinal,)] = await self._look_up(_LAST_ORDINAL)
+        return int(ordinal)
+
     async def listen(self, hint: Hint) -> None:
         """Polls the last row of the events' table. New rows follow it, so they name what has changed."""
         seen: Rows = []
@@ -234,7 +242,7 @@ class SQLite:
                     db = await sqlite_reader.start(lambda: clone)
                 try:
                     await db.execute("BEGIN")
-                    for table, columns in schema.COLUMNS.items():
+                    for table, columns in _COLUMNS_WITH_ORDINAL.items():
                         columns = columns.replace("hash", _HASH).replace("seal", _SEAL).replace("body", _BODY)
                         async with db.execute(f"SELECT {columns} FROM {table}") as cursor:
                             while rows := list(await cursor.fetchmany(CHUNK_ROWS)):
@@ -284,15 +292,15 @@ def _batches(rows: Sequence[T]) -> Generator[Sequence[T], None, None]:
         start += size
 
 
-def _marks(count: int) -> str:
-    return f"({'?,' * (count - 1)}?)"
+def _marks(number: int) -> str:
+    return f"({'?,' * (number - 1)}?)"
 
 
 def _insert(db: sqlite3.Connection, table: str, rows: Rows, clause: str = "") -> None:
     for batch in _batches(rows):
         marks = ",".join([_marks(len(batch[0]))] * len(batch))
         values = [value for row in batch for value in row]
-        db.execute(f"INSERT INTO {table} ({schema.COLUMNS[table]}) VALUES {marks} {clause}", values)
+        db.execute(f"INSERT INTO {table} ({_COLUMNS_WITH_ORDINAL[table]}) VALUES {marks} {clause}", values)
 
 
 def _streams(db: sqlite3.Connection, names: list[str]) -> dict[str, Stream]:
@@ -313,11 +321,14 @@ def _commit(db: sqlite3.Connection, calls: list[Call]) -> list[StoreError | None
         outcomes = apply(calls, streams)
         changed = [stream for stream in streams.values() if stream.writes]
         _save_streams(db, changed)
-        for stream in changed:
-            if stream.wiped:
-                for table in schema.CONTENT_TABLES:
-                    db.execute(f"DELETE FROM {table} WHERE stream = ?", (stream.id,))
-        for table, rows in new_rows(changed).items():
+        added, wiped = new_rows(changed), [stream.id for stream in changed if stream.wiped]
+        # Left to itself, SQLite would use a deleted last row's ordinal again, behind a feed's reader.
+        ordinals = count(db.execute(_LAST_ORDINAL).fetchone()[0] + 1) if wiped else repeat(None)
+        added[_EVENTS] = [(*row, next(ordinals)) for row in added[_EVENTS]]
+        for id in wiped:
+            for table in schema.CONTENT_TABLES:
+                db.execute(f"DELETE FROM {table} WHERE stream = ?", (id,))
+        for table, rows in added.items():
             _insert(db, table, rows, schema.ON_CONFLICT.get(table, ""))
     return outcomes
 

@@ -12,6 +12,7 @@ from counterfoil.store.batching import Batcher
 from counterfoil.store.changes import Call, names_in, prepare, size_of, storable
 from counterfoil.store.database import Chunk, Database, Rows
 from counterfoil.store.errors import Damaged, Forked, StoreError
+from counterfoil.store.feed import FRESH_SECONDS, Feed
 from counterfoil.store.location import Location, parse
 from counterfoil.store.locks import Lock, lock_key
 from counterfoil.store.records import (
@@ -22,6 +23,7 @@ from counterfoil.store.records import (
     Index,
     Label,
     Page,
+    Record,
     StreamInfo,
     label_digest,
 )
@@ -33,6 +35,8 @@ MAX_BYTES_HASHED_ON_LOOP = 2**20
 MAX_LIMIT = 2**32
 MAX_SEARCH_LABELS = 32
 NAMES_PER_PAGE = 500
+FEED_REST_SECONDS = 0.02
+"""Between two looks of a feed that follows, so that a busy store is read in batches."""
 
 _NAMES = "SELECT id, name, state FROM counterfoil_streams {} ORDER BY id DESC LIMIT {}"
 _IN_STATE = (
@@ -195,7 +199,9 @@ class Store:
         """Clear out what `replace` deleted. On SQLite this rewrites the whole file, while appends wait."""
         database = self._writable()
         async with self._writing:
+            feeds_forget = asyncio.get_running_loop().time() + FRESH_SECONDS
             await database.scrub()
+        await asyncio.sleep(feeds_forget - asyncio.get_running_loop().time())  # what they had read ahead
 
     async def read(self, stream: str, after: int = 0, *, limit: int | None = None) -> Page:
         """The records whose `seq` is above `after`, or the first `limit` of them, with the stream's own head.
@@ -231,6 +237,27 @@ class Store:
         None means that any of them may have. It comes first, and again every few seconds.
         """
         return self._open_watcher().watch(prefix)
+
+    async def feed(
+        self, prefix: str, *, after: str | None = None, follow: bool = False
+    ) -> AsyncGenerator[tuple[str, Record], None]:
+        """The records of all streams with this prefix, each after its cursor. Each stream's are in order.
+
+        A reader that starts again `after` its last cursor misses none. `follow` goes on waiting for more.
+        """
+        if not storable(prefix):
+            raise StoreError(f"No stream's name can start with {prefix[:80]!r}.")
+        feed = Feed(self._db, prefix, after)
+        async with aclosing(self.watch(prefix)) as changes:
+            while True:
+                if follow:
+                    await anext(changes)
+                async with aclosing(feed.catch_up()) as records:
+                    async for item in records:
+                        yield item
+                if not follow:
+                    return
+                await asyncio.sleep(FEED_REST_SECONDS)
 
     def _open_watcher(self) -> Watcher:
         self._require_open()
