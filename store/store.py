@@ -43,6 +43,10 @@ _IN_STATE = (
     "SELECT id, name, seq FROM counterfoil_streams WHERE state = ? {} ORDER BY created_at, id LIMIT {}"
 )
 _AFTER = "AND (created_at, id) > (SELECT created_at, id FROM counterfoil_streams WHERE id = {:d})"
+_BETWEEN = """
+SELECT name, seq, hash, seal, state, created_at, updated_at, id FROM counterfoil_streams
+WHERE name >= ? AND name < ? ORDER BY name
+"""
 _INDEX = """
 WITH s AS (SELECT id, kind, created_at FROM counterfoil_streams WHERE name = ?)
 SELECT 'stream', 0, NULL, created_at, kind FROM s
@@ -322,6 +326,11 @@ class Store:
             if len(rows) < NAMES_PER_PAGE:
                 return
             rows = await self._fetch(_IN_STATE.format(_AFTER.format(rows[-1][0]), NAMES_PER_PAGE), state)
+
+    async def between(self, first: str, end: str) -> list[StreamInfo]:
+        """All streams with names in [first, end), by name. For a few, it costs far less than `streams`."""
+        rows = await self._fetch(_BETWEEN, first, end) if storable(first + end) else ()
+        return [StreamInfo(name, Head(seq, hash), *rest) for name, seq, hash, *rest in rows]
 
     async def index(self, stream: str) -> Index:
         """What is indexed for a stream, to compare with what should be."""

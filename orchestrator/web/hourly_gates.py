@@ -27,8 +27,6 @@ RECHECK_SECONDS = 1.0
 RETRY_SECONDS = 10
 """A gate that failed, as it does for a user who may not use its agent, is replaced no sooner."""
 KEPT_CALLERS = 1_000
-LISTED_GATES = 1_000
-"""Of one caller's open and revoked gates, the newest."""
 
 
 class Entrance(NamedTuple):
@@ -53,6 +51,8 @@ class _Choice:
     earlier: Mapping[str, _Earlier] = field(default_factory=dict)
     """Their other open gates, by run id."""
     hour: str = ""
+    oldest_open_hour: str = ""
+    """No gate of an earlier hour is open, so those need not be listed again."""
     checked_at: float = -math.inf
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -100,7 +100,8 @@ class HourlyGates:
         caller = short_hash(16, user and (user.tenant, user.id), client, agent)
         permissions = await self._permissions(entrance)
         choice.hour = hour_of(self._log.now())
-        listed = await self._list(f"{PREFIX}{caller}-", ("open", "cancelled"), LISTED_GATES)
+        # A replica whose clock is behind may still open a gate of the hour before.
+        listed = await self._list(caller, min(choice.oldest_open_hour, hour_of(self._log.now() - 3600)))
         for id, info in listed.items():
             if info.state == "cancelled" and id.hour >= choice.hour:  # under whichever permissions
                 raise Forbidden(f"This client's access was stopped for the rest of the hour, in run {id}.")
@@ -108,14 +109,17 @@ class HourlyGates:
         # The key tells this log's gates from those of another orchestrator in the same process.
         authority = short_hash(8, sorted(permissions), access.digest, access.keys.kid)
         first = GateId(caller, choice.hour, authority, 1)
-        fitting = [id for id in listed if id.stem == first.stem]
-        gate = await self._reopen(entrance, max(fitting), choice.gate, permissions) if fitting else None
-        gate = gate or await self._open_next(entrance, first, max(fitting, default=None))
+        newest = max((id for id in listed if id.stem == first.stem), default=None)
+        if newest is None:
+            gate = await self._open(entrance, first)
+        else:
+            gate = await self._reopen(entrance, newest, listed[newest], choice.gate, permissions)
         choice.earlier = {
             str(id): await self._read_earlier(str(id), info.head, choice.earlier)
-            for id, info in reversed(listed.items())
+            for id, info in listed.items()
             if info.state == "open" and str(id) != gate.run_id
         }
+        choice.oldest_open_hour = min([first, *(id for id in listed if str(id) in choice.earlier)]).hour
         return gate
 
     async def _permissions(self, entrance: Entrance) -> frozenset[str]:
@@ -127,29 +131,32 @@ class HourlyGates:
             raise Unavailable("The permission source gave no answer. Try again.")
         return user.permissions
 
-    async def _list(self, prefix: str, states: tuple[str, ...], limit: int) -> dict[GateId, db.StreamInfo]:
-        found = await self._log.store.streams(RUNS + prefix, states=states, limit=limit)
+    async def _list(self, caller: str, first_hour: str) -> dict[GateId, db.StreamInfo]:
+        """The caller's gates from that hour on, oldest first."""
+        prefix = f"{RUNS}{PREFIX}{caller}-"
+        found = await self._log.store.between(prefix + first_hour, prefix + "~")
         return {id: info for info in found if (id := parse(info.name.removeprefix(RUNS)))}
 
     async def _reopen(
-        self, entrance: Entrance, id: GateId, kept: Gate | None, permissions: frozenset[str]
-    ) -> Gate | None:
-        """None if it has lost a permission which the user now has again."""
-        gate = kept
-        if gate is None or gate.run_id != str(id):
-            gate = await self._app.open(**entrance._asdict(), run_id=str(id))
-        serves = await read_state(
-            gate, lambda state: all(map(state.holds, permissions)) and not state.withheld
-        )
-        return gate if serves else None
+        self,
+        entrance: Entrance,
+        id: GateId,
+        info: db.StreamInfo,
+        kept: Gate | None,
+        permissions: frozenset[str],
+    ) -> Gate:
+        """Or the next one, if this has ended or has lost a permission which the user now has again."""
+        if info.state == "failed" and self._log.now() - info.created_at < RETRY_SECONDS:
+            return await self._open(entrance, id)
+        if info.state == "open":
+            gate = kept if kept and kept.run_id == str(id) else await self._open(entrance, id)
+            if await read_state(
+                gate, lambda state: all(map(state.holds, permissions)) and not state.withheld
+            ):
+                return gate
+        return await self._open(entrance, id._replace(number=id.number + 1))
 
-    async def _open_next(self, entrance: Entrance, first: GateId, unfit: GateId | None) -> Gate:
-        id = first
-        for newest, info in (await self._list(first.stem, (), 1)).items():
-            has_just_failed = info.state == "failed" and self._log.now() - info.created_at < RETRY_SECONDS
-            # Another replica may have made it, or someone revoked it, since the caller's gates were listed.
-            stands = info.state in ("open", "cancelled") and newest != unfit
-            id = newest if stands or has_just_failed else newest._replace(number=newest.number + 1)
+    async def _open(self, entrance: Entrance, id: GateId) -> Gate:
         return await self._app.open(**entrance._asdict(), run_id=str(id))
 
     async def _read_earlier(self, run_id: str, head: db.Head, known: Mapping[str, _Earlier]) -> _Earlier:

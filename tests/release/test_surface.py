@@ -22,7 +22,7 @@ MODULES = """
 INTERNAL = re.compile(
     r"""agents\.(Agent\.(instruct\b|load_output|output_schema|parse_output) | Related\.spec | Tool[.(:]
       | ExternalTool\.)
-    | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider | store\.Store\.in_state
+    | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider | store\.Store\.(between|in_state)
     | relations\.(Graph\.(apply|at|plan) | Decision[(:])
     | orchestrator\.adapters\.\w+\.(Gate\w+\. | GatedAgent\( | Gated\((?!gate\)))  # a framework's own
     | orchestrator\.(Event\.compact | Quota\.counter

@@ -50,6 +50,14 @@ def some(rng, *groups):
 
 
 @shared
+async def test_the_streams_between_two_names_are_those_that_a_search_finds(store):
+    await fill(store, random.Random(1))
+    by_name = sorted(await store.streams("run/", limit=10_000), key=lambda info: info.name)
+    assert await store.between(by_name[2].name, by_name[9].name) == by_name[2:9]
+    assert await store.between("run/\0", "run/~") == []
+
+
+@shared
 async def test_the_streams_in_a_state_are_paged_oldest_first(store, monkeypatch):
     monkeypatch.setattr("counterfoil.store.store.NAMES_PER_PAGE", 7)
     written = await fill(store, random.Random(1))
