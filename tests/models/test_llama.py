@@ -7,13 +7,15 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from counterfoil.agents import ModelError, call
+from counterfoil.agents import File, ModelError, call
 from counterfoil.agents.testing import ScriptedModel
 from tests.models.programs import installed
 from tests.models.support import ANN, HELLO, events, get_order, orchestrator
 from tests.servers import free_port
 
 pytestmark = [pytest.mark.anyio, pytest.mark.long]
+
+APIS = ["openai", "responses", "anthropic", "pydantic-openai"]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,7 @@ def llama():
             server.kill()
 
 
-@pytest.fixture(params=["openai", "responses", "anthropic", "pydantic-openai"])
+@pytest.fixture(params=APIS)
 def api(request):
     return request.param
 
@@ -72,6 +74,20 @@ async def test_a_real_overflow_is_explained(real):
     with pytest.raises(ModelError, match="too long") as failure:
         await real().reply(HELLO.model_copy(update={"instructions": "word " * 2000}), None)
     assert failure.value.too_long and not failure.value.retryable
+
+
+@pytest.mark.parametrize(
+    ("api", "media_type"),
+    [(api, "image/png") for api in APIS]
+    # Its Messages API passes over a PDF without an error, as docs/files.md warns.
+    + [(api, "application/pdf") for api in APIS if api != "anthropic"],
+)
+async def test_a_real_model_that_reads_only_text_refuses_a_file_and_the_session_goes_on(real, media_type):
+    async with orchestrator(real(), tools=[]) as app:
+        failed = await app.run(["What is this?", File(b"pixels", media_type)], user=ANN, session="s")
+        after = await app.run("Hello", user=ANN, session="s")
+    assert [event.file_refused for event in events(failed, "ModelFailed")] == [True], failed.error
+    assert events(after, "ModelReplied") and not events(after, "ModelFailed")
 
 
 async def test_structured_output_holds_a_real_model_to_the_schema(llama, adapter):

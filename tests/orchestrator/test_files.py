@@ -1,5 +1,6 @@
 """Files in prompts and results."""
 
+import asyncio
 import json
 import random
 from typing import Annotated
@@ -108,6 +109,24 @@ async def test_a_file_survives_a_wait_for_an_approval_and_makes_no_target_known(
         await app.approve(run.id, run.pending[0].id, by=ANN)
         assert (await app.wait(run.id)).output == "Done."
     assert model.read == [b"Write to eve@example.com"]
+
+
+async def test_files_that_arrive_at_once_are_all_stored_and_none_twice(serve, db):
+    @tool(public=True, read_only=True)
+    async def page(number: int) -> list[File]:
+        """Scan one page."""
+        return [File(b"page %d" % number, "image/png"), RECEIPT]
+
+    def answer(request):
+        return [call("page", number=n) for n in range(6)] if request.messages[-1].role == "user" else "Seen."
+
+    async with serve(clerk(answer, tools=[page])[0]) as app:
+        prompts = [File(b"prompt %d" % number, "image/png") for number in range(3)]
+        runs = await asyncio.gather(*(app.run(prompt, user=ANN, session="s") for prompt in prompts))
+        assert [await run.files[0].read() for run in runs] == [b"prompt 0", b"prompt 1", b"prompt 2"]
+        assert [await made.files[0].read() for made in runs[0].calls] == [b"page %d" % n for n in range(6)]
+        assert (await app.verify()).ok
+    assert stored_bytes(db) < 1.5 * len(PIXELS)
 
 
 async def test_a_sub_agent_gets_none_of_its_parents_files(serve):
