@@ -59,21 +59,26 @@ class _Reader:
 
     def find(self, subject: str, kind: str, relation: str, object: str) -> Terms | None:
         value = self._lines.get(f"o {object} {relation} {kind} {subject}")
-        return None if value is None else _terms(value)
+        return None if value is None else terms_of(value)
 
     def subjects(self, kind: str, relation: str, object: str) -> Sequence[Found]:
         found = self._lines.scan(f"o {object} {relation} {kind} ")
-        return [(subject, _terms(value)) for subject, value in found]
+        return [(subject, terms_of(value)) for subject, value in found]
 
     def objects(self, subject: str, relation: str, type: str) -> Iterator[Found]:
         for id, value in self._lines.scan(f"s {subject} {relation} {type}:"):
-            yield f"{type}:{id}", _terms(value)
+            yield f"{type}:{id}", terms_of(value)
 
     def loans(self, borrower: str, relation: str, object: str) -> Sequence[Loan]:
         return _standing_loans(self._lines, f"l {object} {relation} {borrower} ")
 
 
-def _terms(value: str) -> Terms:
+def tuple_keys(subject: str, relation: str, object: str) -> tuple[str, str]:
+    """From its subject, and from its object."""
+    return f"s {subject} {relation} {object}", f"o {object} {relation} {kind_of(subject)} {subject}"
+
+
+def terms_of(value: str) -> Terms:
     return Terms(*value.split(" ", 1)) if value else PLAIN
 
 
@@ -198,11 +203,10 @@ class Packer:
         return PackedGraph(self._lines, self.revision, keeps_past=self._keeps_past)
 
     def _set_tuple(self, subject: str, relation: str, object: str, terms: str | None) -> None:
-        kind = kind_of(subject)
-        self._set(f"o {object} {relation} {kind} {subject}", terms)
-        self._set(f"s {subject} {relation} {object}", terms)
+        for key in tuple_keys(subject, relation, object):
+            self._set(key, terms)
         if terms is not None and not self._keeps_past:  # it is for planning, which never looks at the past
-            self._set(_form(kind, relation, object), "")
+            self._set(_form(kind_of(subject), relation, object), "")
 
     def _set_loan(self, lender: str, borrower: str, relation: str, object: str, loan: str) -> None:
         key = f"l {object} {relation} {borrower} {lender}"

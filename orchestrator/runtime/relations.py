@@ -15,10 +15,12 @@ from counterfoil.orchestrator.log.pacing import Pacer
 from counterfoil.orchestrator.log.tenant import Tenant
 from counterfoil.relations import Decision
 from counterfoil.relations.changes import Change, ModelLike, ModelSource
+from counterfoil.relations.errors import InvalidRequest, quoted
 from counterfoil.relations.listing import Listing
 from counterfoil.relations.planning import Planner
+from counterfoil.relations.reading import TupleFilter, candidates, plan_replacement
 from counterfoil.relations.snapshot import Params, Snapshot
-from counterfoil.relations.tuples import TupleLike
+from counterfoil.relations.tuples import RelationTuple, TupleLike
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -101,6 +103,38 @@ class Relations:
 
     async def delete(self, tuples: Iterable[TupleLike]) -> int:
         return await self.write((), tuples)
+
+    async def replace(self, object: str, tuples: Iterable[TupleLike], *, relation: str | None = None) -> int:
+        """Make these the object's only tuples, or its only ones of one relation, in one revision."""
+        old = TupleFilter(relation=relation, object=object)
+        new = await _batches(tuples, self._tenants.log.tenant(self._name).pacer())
+        tenant, now = await self._tenants.use(self._name), self._tenants.log.now()
+        return await tenant.change_in_pieces(
+            lambda graph: plan_replacement(graph, old, new, moment(now)), now
+        )
+
+    async def read(
+        self,
+        subject: str | None = None,
+        relation: str | None = None,
+        object: str | None = None,
+        *,
+        after: TupleLike | None = None,
+        limit: int = 100,
+    ) -> list[RelationTuple]:
+        """The written tuples that match all that is given. `after` is the last one of the page before."""
+        if type(limit) is not int or limit < 1:
+            raise InvalidRequest(f"limit must be a whole number from 1, not {quoted(limit)}")
+        wanted, tenant = TupleFilter(subject, relation, object), await self._tenants.use(self._name)
+        await tenant.refresh()
+        found, pacer = [], tenant.pacer()
+        for item in candidates(tenant.graph.folded.graph, wanted, after):
+            if wanted.matches(item):
+                found.append(item)
+            if len(found) == limit:
+                break
+            await pacer.pause()
+        return found
 
     async def lend(
         self,
