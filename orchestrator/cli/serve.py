@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
+CONSOLE_SECRET = "COUNTERFOIL_CONSOLE_SECRET"
+
 App = Annotated[str, Argument(metavar="MODULE:NAME", help=APP)]
 Stdio = Annotated[bool, Option("--stdio", help="Serve one client on standard input and output.")]
 As = Annotated[str | None, Option("--as", metavar="USER", help="With --stdio or --anonymous: the user.")]
@@ -37,6 +39,13 @@ Issuer = Annotated[str | None, Option(metavar="URL", help="The OpenID provider w
 Audience = Annotated[str | None, Option(metavar="NAME", help="Tokens' audience, if not the endpoint's URL.")]
 UserFrom = Annotated[
     str | None, Option(metavar="MODULE:NAME", help="A function of a token's claims that returns the user.")
+]
+ConsoleClient = Annotated[
+    str | None,
+    Option(metavar="ID", help=f"Serve /console as this client. Its secret is in {CONSOLE_SECRET}."),
+]
+ConsoleScopes = Annotated[
+    list[str] | None, Option("--console-scope", metavar="NAME", help="One that it asks for. Repeatable.")
 ]
 Anonymous = Annotated[bool, Option("--anonymous", help="Serve HTTP with no authentication, on loopback.")]
 Host = Annotated[str | None, Option(metavar="ADDRESS", help="To listen on. By default, loopback.")]
@@ -66,6 +75,8 @@ async def serve(
     issuer: Issuer = None,
     audience: Audience = None,
     user_from: UserFrom = None,
+    console_client: ConsoleClient = None,
+    console_scopes: ConsoleScopes = None,
     anonymous: Anonymous = False,
     host: Host = None,
     port: Port = None,
@@ -94,7 +105,10 @@ async def serve(
     }
     _needs("--stdio", stdio, agent=agent)
     _needs("--url", url, host=host, port=port, origin=origins, **limits)
-    _needs("--issuer", issuer, audience=audience, user_from=user_from)
+    _needs("--issuer", issuer, audience=audience, user_from=user_from, console_client=console_client)
+    _needs("--console-client", console_client, console_scope=console_scopes)
+    secret = os.environ.get(CONSOLE_SECRET, "")
+    _needs(f"its secret in {CONSOLE_SECRET}", secret, console_client=console_client)
     _needs("--stdio or --anonymous", not issuer, **{"as": user_id})
     _needs("--as", user_id, permission=permissions, tenant=tenant)
     wire = _take_standard_streams() if stdio else None
@@ -116,6 +130,7 @@ async def serve(
         authenticate=web.OIDC(issuer, audience=audience, user=user_function)
         if issuer
         else web.Anonymous(user),
+        console=web.SignIn(console_client, secret, scopes=console_scopes or ()) if console_client else False,
         origins=origins or (),
         approval_url=approval_url,
         **{name: value for name, value in limits.items() if value},  # type: ignore[arg-type]

@@ -19,9 +19,13 @@ from counterfoil.orchestrator.errors import Unavailable
 from counterfoil.orchestrator.runtime.host import logger
 from counterfoil.orchestrator.web.addresses import is_loopback, origin_of, secure_url
 from counterfoil.orchestrator.web.callers import Anonymous, Authenticate, Resource
+from counterfoil.orchestrator.web.console.doors import Door, HostDoor
+from counterfoil.orchestrator.web.console.sign_in import ProviderDoor, SignIn
+from counterfoil.orchestrator.web.console.site import Console
 from counterfoil.orchestrator.web.guard import Guard, Guarded
 from counterfoil.orchestrator.web.mcp_http import McpEndpoints
 from counterfoil.orchestrator.web.mcp_tools import check_approval_url
+from counterfoil.orchestrator.web.oidc import OIDC
 from counterfoil.orchestrator.web.throttle import Throttle
 
 METADATA = "/.well-known/oauth-protected-resource"
@@ -35,6 +39,7 @@ def service(
     url: str,
     authenticate: Authenticate | Anonymous,
     issuer: str | None = None,
+    console: SignIn | bool = False,
     origins: Iterable[str] = (),
     approval_url: str | None = None,
     max_body_bytes: int = 4_000_000,
@@ -45,6 +50,7 @@ def service(
 
     `url` is where callers reach it. `authenticate` is `OIDC(...)`, or your own `async (request)` that
     returns a Principal or None. With your own, `issuer` tells clients where to get a token.
+    `console` adds pages for people at `/console`: `SignIn(...)` with `OIDC`, or True with your own function.
     `origins` are the web pages, besides its own, that may call it. The limits on requests are per user.
     """
     address = secure_url(url, "The service's URL")
@@ -61,7 +67,24 @@ def service(
     guard = Guard(authenticate, {origin_of(address), *pages}, throttle, max_body_bytes)
     path = (address.path or "").rstrip("/").removesuffix("/mcp")
     issuer = issuer or getattr(authenticate, "issuer", None)
-    return Service(app, origin_of(address), path, guard, issuer, approval_url)
+    console_routes = []
+    if console:
+        place = Resource(f"{origin_of(address)}{path}/console", setup_of(app).permission_source is not None)
+        console_routes = Console(app, _door(authenticate, console, place), throttle, max_body_bytes).routes()
+        approval_url = approval_url or place.url + "/approvals/{run}/{call}"
+    return Service(app, origin_of(address), path, guard, issuer, approval_url, console_routes)
+
+
+def _door(authenticate: Authenticate | Anonymous, console: SignIn | bool, place: Resource) -> Door:
+    if isinstance(authenticate, Anonymous):
+        raise DefinitionError(
+            "With no authentication, an agent could approve itself. Run counterfoil console"
+        )
+    if isinstance(authenticate, OIDC) and isinstance(console, SignIn):
+        return ProviderDoor(authenticate, console, place)
+    if not isinstance(authenticate, OIDC) and console is True:
+        return HostDoor(authenticate, place)
+    raise DefinitionError("console= takes SignIn(id, secret) with OIDC(...), and True with your own function")
 
 
 def _check_authentication(app: Orchestrator, authenticate: object, host: str | None) -> None:
@@ -83,6 +106,7 @@ class Service:
         guard: Guard,
         issuer: str | None,
         approval_url: str | None,
+        console_routes: list[BaseRoute],
     ) -> None:
         self._app, self._guard, self._issuer, self._approval_url = app, guard, issuer, approval_url
         self.url, self._agents = origin + path, [agent.name for agent in setup_of(app).agents]
@@ -92,6 +116,7 @@ class Service:
         routes: list[BaseRoute] = [Route("/health", self._health), *self._mcp_routes("/mcp", self._agents[0])]
         for agent in self._agents:
             routes += self._mcp_routes(f"/mcp/{agent}", agent)
+        routes += console_routes
         if path:  # for a proxy that leaves it in
             routes.append(Mount(path, routes=list(routes)))
         self._router = CORSMiddleware(

@@ -46,7 +46,7 @@ class Guarded:
         try:
             caller = request.state.caller = await self._caller(request)
             with self.guard.throttle.admit(caller.user):
-                body = await self._body(request)
+                body = await read_body(request, self.guard.max_body_bytes)
                 await self.app(scope, _replaying(body, receive), send)
         except CounterfoilError as error:
             await self._refusal(request, error)(scope, receive, send)
@@ -61,17 +61,6 @@ class Guarded:
             raise InvalidToken("This service needs a valid access token.")
         return caller
 
-    async def _body(self, request: Request) -> bytes:
-        most, body = self.guard.max_body_bytes, bytearray()
-        too_large = TooLarge(f"A request's body may take at most {most} bytes (max_body_bytes).")
-        if int(request.headers.get("content-length", 0)) > most:
-            raise too_large
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > most:
-                raise too_large
-        return bytes(body)
-
     def _refusal(self, request: Request, error: CounterfoilError) -> Response:
         headers = {}
         if isinstance(error, InvalidToken):
@@ -84,6 +73,18 @@ class Guarded:
         elif isinstance(error, Unavailable):
             headers["Retry-After"] = "1"
         return JSONResponse({"error": str(error)}, error.status, headers)
+
+
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    body = bytearray()
+    too_large = TooLarge(f"A request's body may take at most {max_bytes} bytes (max_body_bytes).")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise too_large
+    return bytes(body)
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

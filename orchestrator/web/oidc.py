@@ -50,6 +50,10 @@ class OIDC:
         resource: Resource = request.state.resource
         claims = await self._verified(token, self._audience or resource.url)
         request.state.client = _client_of(claims)
+        return await self._user_of(claims, resource)
+
+    async def _user_of(self, claims: Claims, resource: Resource) -> Principal:
+        """Of an access token's claims or, for the console, an ID token's."""
         if self._user is None:
             return _default_user(claims, resource)
         made = self._user(claims)

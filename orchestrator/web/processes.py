@@ -13,6 +13,7 @@ from typing import Any, TextIO, cast
 import anyio
 import uvicorn
 from mcp.server.stdio import stdio_server
+from starlette.types import ASGIApp
 
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator.runtime.gates.opening import MAX_CLIENT_CHARACTERS
@@ -46,8 +47,14 @@ class _Uvicorn(uvicorn.Server):
 
 
 async def serve_http(service: Service, listener: socket.socket, drain_seconds: int) -> None:
+    stopped_at = await serve_until_signal(service, listener, drain_seconds)
+    await service.drain(stopped_at + drain_seconds - time.monotonic())  # those whose callers have left
+
+
+async def serve_until_signal(site: ASGIApp, listener: socket.socket, drain_seconds: int) -> float:
+    """Gives the time of the signal."""
     config = uvicorn.Config(
-        service, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=drain_seconds
+        site, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=drain_seconds
     )
     server, stopped_at = _Uvicorn(config), time.monotonic()
 
@@ -57,7 +64,7 @@ async def serve_http(service: Service, listener: socket.socket, drain_seconds: i
 
     _on_signal(stop)
     await server.serve([listener])
-    await service.drain(stopped_at + drain_seconds - time.monotonic())  # those whose callers have left
+    return stopped_at
 
 
 async def serve_stdio(

@@ -1,0 +1,1 @@
+"""The console: pages for approvers and auditors. It uses only the orchestrator's public methods."""

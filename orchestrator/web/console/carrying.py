@@ -1,0 +1,32 @@
+"""Setting a run going again, once a person has given what it waited for."""
+
+import asyncio
+
+from counterfoil.orchestrator.app import Orchestrator
+from counterfoil.orchestrator.errors import Conflict
+from counterfoil.orchestrator.runtime.host import report
+
+OUTCOME_SECONDS = 1
+"""How long a request waits for the run, so that the next page can usually say how it went."""
+
+_under_way: set[asyncio.Task[bool]] = set()
+
+
+async def carry_on(app: Orchestrator, run_id: str) -> bool:
+    """False if this process can't, as when it lacks the run's agents. The run outlives the request."""
+    task = asyncio.create_task(_drive(app, run_id))
+    _under_way.add(task)
+    task.add_done_callback(_under_way.discard)
+    await asyncio.wait([task], timeout=OUTCOME_SECONDS)
+    return not task.done() or task.result()
+
+
+async def _drive(app: Orchestrator, run_id: str) -> bool:
+    try:
+        await app.wait(run_id)
+    except Conflict:
+        return False
+    except Exception as error:
+        report(f"Run {run_id} could not be carried on.", error)
+        return False
+    return True
