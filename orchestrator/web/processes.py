@@ -1,6 +1,7 @@
 """Serving as a whole process, which drains on SIGTERM."""
 
 import asyncio
+import gc
 import signal
 import socket
 import threading
@@ -63,6 +64,7 @@ async def serve_until_signal(site: ASGIApp, listener: socket.socket, drain_secon
         server.should_exit, stopped_at = True, time.monotonic()
 
     _on_signal(stop)
+    gc.freeze()  # or each full collection walks every imported module, while all calls wait
     await server.serve([listener])
     return stopped_at
 
