@@ -23,10 +23,12 @@ from counterfoil.orchestrator.runtime.gates.gate import Gate, read_state
 from counterfoil.orchestrator.web.gate_ids import PREFIX, GateId, hour_of, parse, short_hash
 
 RECHECK_SECONDS = 1.0
-"""For this long, calls reuse the choice of a gate. The gate itself checks every one of them afresh."""
+"""For this long, read-only calls reuse the choice of a gate. The gate itself checks each afresh."""
 RETRY_SECONDS = 10
 """A gate that failed, as it does for a user who may not use its agent, is replaced no sooner."""
 KEPT_CALLERS = 1_000
+MAX_GATES_AN_HOUR = 500
+"""Of one caller. Each new scope opens a gate, and every request lists them."""
 
 
 class Entrance(NamedTuple):
@@ -70,9 +72,10 @@ class HourlyGates:
         """Never an old choice, since the user's permissions decide what is shown."""
         return await self._current(entrance, self._choice(entrance), max_age_seconds=0)
 
-    async def for_call(self, entrance: Entrance, digest: str) -> Gate:
+    async def for_call(self, entrance: Entrance, digest: str, *, read_only: bool) -> Gate:
+        """A write never goes by an old choice: another gate may have just begun the same one."""
         choice = self._choice(entrance)
-        max_age_seconds = 0 if choice.owing(digest) else RECHECK_SECONDS
+        max_age_seconds = RECHECK_SECONDS if read_only and not choice.owing(digest) else 0
         gate = await self._current(entrance, choice, max_age_seconds)
         if run_id := choice.owing(digest):
             return await self._app.open(**entrance._asdict(), run_id=run_id)
@@ -111,6 +114,8 @@ class HourlyGates:
         first = GateId(caller, choice.hour, authority, 1)
         newest = max((id for id in listed if id.stem == first.stem), default=None)
         if newest is None:
+            if sum(id.hour == choice.hour for id in listed) >= MAX_GATES_AN_HOUR:
+                raise Forbidden(f"A client may open {MAX_GATES_AN_HOUR} gates an hour. Keep to one scope.")
             gate = await self._open(entrance, first)
         else:
             gate = await self._reopen(entrance, newest, listed[newest], choice.gate, permissions)

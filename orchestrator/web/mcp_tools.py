@@ -106,9 +106,11 @@ class ServedTools:
         self, caller: Caller, agent: str, params: types.CallToolRequestParams
     ) -> types.CallToolResult:
         name, arguments = params.name, json.dumps(params.arguments or {}, ensure_ascii=False)
+        spec = self._services.catalogue.tools.get(name)
+        read_only = spec is not None and spec.read_only
         try:
             digest = digest_of(name, arguments, outside=False)
-            gate = await self._gates.for_call(_entrance(caller, agent), digest)
+            gate = await self._gates.for_call(_entrance(caller, agent), digest, read_only=read_only)
         except (CounterfoilError, db.StoreError) as error:
             return _error(*_told_before_call(error))
         if gate.is_external(name):

@@ -95,7 +95,7 @@ def _read_keys(published: Mapping[str, Any]) -> dict[KeyName, jwt.PyJWK]:
     for key in signing:
         for algorithm in ALGORITHMS:
             if key.get("alg", algorithm) == algorithm:
-                with suppress(jwt.PyJWTError, TypeError):  # it is a key of another kind, or damaged
+                with suppress(jwt.PyJWTError, TypeError, ValueError):  # of another kind, or damaged
                     keys[key.get("kid"), algorithm] = jwt.PyJWK(key, algorithm)
     if len(signing) == 1:  # a token need not name the only key
         keys |= {(None, algorithm): key for (_, algorithm), key in keys.items()}

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -210,3 +211,11 @@ async def test_a_flood_from_one_user_is_refused_and_leaves_others_alone(provider
         assert (refused.status_code, "2 requests a minute" in refused.text) == (429, True)
         assert 0 < int(refused.headers["retry-after"]) <= 30
         assert (await post(here, provider.token(here, "bob"))).status_code == 200
+
+
+async def test_one_damaged_key_does_not_spoil_the_providers_others(app, provider):
+    good = provider.keys[0]
+    off_the_curve = good.as_dict(private=False) | {"kid": "damaged", "x": "A" * 43}
+    provider.keys.append(SimpleNamespace(as_dict=lambda private: off_the_curve))
+    async with serving(app, provider) as url:
+        assert (await post(f"{url}/mcp", provider.token(f"{url}/mcp", key=good))).status_code == 200

@@ -158,3 +158,31 @@ async def test_each_client_has_a_gate_of_its_own_and_is_found_by_name(provider):
                 await client.list_tools()
         assert [run.client for run in await app.runs()] == ["chat", "editor"]
         assert [run.client for run in await app.runs(client="editor")] == ["editor"]
+
+
+async def test_a_write_is_never_sent_past_what_another_gate_has_just_done(provider, options, monkeypatch):
+    monkeypatch.setattr(hourly_gates, "RECHECK_SECONDS", HOUR)
+    shop = Shop()
+    async with (
+        shop.app(**options) as app,
+        signed_in(app, provider, BOTH) as first,
+        signed_in(app, provider, "order:refund") as second,
+    ):
+        await first.call_tool("get_order", ORDER)
+        waiting = told(await second.call_tool("refund", BIG))
+        assert told(await first.call_tool("refund", BIG)) == waiting
+        await app.revoke(waiting["run"])
+        assert told(await first.call_tool("refund", ORDER | {"amount": 1}))["code"] == 403
+    assert shop.refunds == []
+
+
+async def test_ever_new_scopes_open_only_so_many_gates(provider, clock, options, monkeypatch):
+    async def listing(scope):
+        return (await post(f"{url}/mcp", provider.token(f"{url}/mcp", scope=scope))).json()
+
+    monkeypatch.setattr(hourly_gates, "MAX_GATES_AN_HOUR", 2)
+    async with Shop().app(**options) as app, serving(app, provider) as url:
+        assert ["result" in await listing(scope) for scope in "aba"] == [True] * 3
+        assert "2 gates an hour" in (await listing("c"))["error"]["message"]
+        clock.now += HOUR
+        assert "result" in await listing("c")

@@ -1,13 +1,16 @@
 """What an MCP client sees of an agent."""
 
 import json
+from base64 import b64decode
 from contextlib import asynccontextmanager
 
 import pytest
 from fastapi import FastAPI
 from mcp import MCPError
 
+from counterfoil.agents import Agent, File, tool
 from counterfoil.credentials import Principal
+from counterfoil.orchestrator import Orchestrator
 from counterfoil.orchestrator.web import OIDC, Anonymous, service
 from tests.web.shop import BOSS, BOTH, Shop
 from tests.web.support import connected, http_client, listening, names, post, serving, signed_in, told
@@ -144,3 +147,16 @@ async def test_health_follows_the_orchestrator_and_needs_no_token(provider):
             async with app:
                 assert (await http.get(f"{url}/health")).json() == {"status": "ok"}
                 assert (await post(f"{url}/mcp", token)).json()["result"] == {"tools": []}
+
+
+async def test_a_tools_files_reach_the_client(provider):
+    @tool(public=True, read_only=True)
+    def scans() -> list[File]:
+        """The papers of an order."""
+        return [File(b"photo", "image/png"), File(b"invoice", "application/pdf", name="7.pdf")]
+
+    async with Orchestrator(Agent("desk", tools=[scans])) as app, signed_in(app, provider, "") as client:
+        text, image, pdf = (await client.call_tool("scans")).content
+    assert "7.pdf" in text.text
+    assert (image.mime_type, b64decode(image.data)) == ("image/png", b"photo")
+    assert (pdf.resource.mime_type, b64decode(pdf.resource.blob)) == ("application/pdf", b"invoice")
