@@ -1,4 +1,4 @@
-"""python -m tests.simulator [--seeds N | --seed N | --teeth]"""
+"""python -m tests.simulator [--gates] [--seeds N | --seed N | --teeth]"""
 
 import argparse
 import sys
@@ -6,15 +6,17 @@ import time
 from collections import Counter
 
 from tests.simulator.checkers.naive import Violation
+from tests.simulator.gates.mutations import GATE_MUTATIONS
+from tests.simulator.gates.simulation import GateSimulation
 from tests.simulator.mutations import MUTATIONS
 from tests.simulator.simulation import Simulation
 
 
-def sweep(seeds):
+def sweep(simulation_class, seeds):
     seen, failures, began = Counter(), 0, time.process_time()
     for seed in seeds:
         try:
-            seen += Simulation(seed).run().seen
+            seen += simulation_class(seed).run().seen
         except Violation as violation:
             failures += 1
             print(f"seed {seed}: {violation}", flush=True)
@@ -27,8 +29,7 @@ def sweep(seeds):
     return not failures
 
 
-def tell(seed):
-    simulation = Simulation(seed)
+def tell(simulation):
     try:
         simulation.run()
         verdict = None
@@ -43,12 +44,12 @@ def tell(seed):
             print(f"{fact.tick:>4} {fact.time:8.4f} {fact.process} {fact.kind} {details}")
             for event in events:
                 print(f"{'':18}{event}")
-    print(f"seed {seed}: {verdict or 'passed'}; digest {simulation.digest()}")
+    print(f"seed {simulation.seed}: {verdict or 'passed'}; digest {simulation.digest()}")
     return not verdict
 
 
-def bite(seeds, words):
-    caught, chosen = 0, [mutation for mutation in MUTATIONS if words in f"{mutation.checker} {mutation.name}"]
+def bite(mutations, seeds, words):
+    caught, chosen = 0, [mutation for mutation in mutations if words in f"{mutation.checker} {mutation.name}"]
     for mutation in chosen:
         seed, violation = mutation.first_failure(seeds)
         caught += violation is not None
@@ -62,6 +63,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulator")
     parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run (1000)")
     parser.add_argument("--first", type=int, default=0, help="the seed to begin with (0)")
+    parser.add_argument("--gates", action="store_true", help="simulate outside callers who use gates")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--seed", type=int, help="run this one seed, and print all that happens in it")
     mode.add_argument(
@@ -69,9 +71,12 @@ def main():
     )
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.seeds)
+    simulation_class, mutations = (
+        (GateSimulation, GATE_MUTATIONS) if options.gates else (Simulation, MUTATIONS)
+    )
     if options.seed is not None:
-        return tell(options.seed)
-    return sweep(seeds) if options.teeth is None else bite(seeds, options.teeth)
+        return tell(simulation_class(options.seed))
+    return sweep(simulation_class, seeds) if options.teeth is None else bite(mutations, seeds, options.teeth)
 
 
 if __name__ == "__main__":

@@ -36,13 +36,16 @@ class Answer(BaseModel):
     done: bool
 
 
-def agents_of(process):
+def agents_of(process, instead=()):
+    """`instead` has tools to use in place of those with their names."""
+    tools = {name: _tool(plan, process.wording) for name, plan in process.code.tools.items()}
+    tools |= {other.name: other for other in instead}
     return [
         Agent(
             plan.name,
             model=RandomModel(process),
             instructions=_instructions if plan.personal else "Work.",
-            tools=[_tool(process.code.tools[name], process.wording) for name in plan.tools],
+            tools=[tools[name] for name in plan.tools],
             delegates=plan.delegates,
             permission=plan.permission,
             requires=_agent_requires(plan),
@@ -201,6 +204,12 @@ async def export(ctx: ToolContext) -> str:
 
 @cache
 def _tool(plan, description):
+    function = globals()[plan.name]
+    function.__doc__ = description
+    return tool(**access_options(plan))(function)
+
+
+def access_options(plan):
     requires = [BETA] if plan.feature else []
     if plan.viewer_of:
         requires.append(Related("viewer", f"order:{{{plan.viewer_of}}}", _lookup if plan.lookup else None))
@@ -210,16 +219,14 @@ def _tool(plan, description):
         expires=sc.APPROVAL_SECONDS,
         requires=Related("auditor", "order:{order_id}") if plan.auditor else None,
     )
-    function = globals()[plan.name]
-    function.__doc__ = description
-    return tool(
-        permission=plan.permission,
-        requires=requires,
-        public=plan.public,
-        read_only=plan.read_only,
-        idempotent=plan.idempotent,
-        approval=approval if plan.approval else None,
-    )(function)
+    return {
+        "permission": plan.permission,
+        "requires": requires,
+        "public": plan.public,
+        "read_only": plan.read_only,
+        "idempotent": plan.idempotent,
+        "approval": approval if plan.approval else None,
+    }
 
 
 def _identity(ctx):

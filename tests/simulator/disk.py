@@ -6,7 +6,21 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 
-from counterfoil.store import EMPTY, Conflict, Head, Lock, Page, Record, Store, StoreError, StreamInfo, chain
+from counterfoil.store import (
+    EMPTY,
+    Conflict,
+    Head,
+    Lock,
+    Page,
+    Record,
+    Store,
+    StoreError,
+    StreamInfo,
+    chain,
+    label_digest,
+)
+from counterfoil.store.changes import kind_of
+from counterfoil.store.records import Found, Index
 from counterfoil.store.watcher import Watcher
 
 SLOWEST = 0.03
@@ -23,6 +37,8 @@ class Stream:
     seal: bytes | None = None
     state: str | None = None
     labels: set = field(default_factory=set)
+    event_labels: dict = field(default_factory=dict)
+    """By position: an event's labels, each with the time of its append."""
 
     def extend(self, name, bodies):
         for body in bodies:
@@ -141,6 +157,9 @@ class SimulatedStore(Store):
         for append in appends:
             stream = self.disk.streams.setdefault(append.stream, Stream(append.at))
             bodies = [entry.body for entry in append.entries]
+            for seq, entry in enumerate(append.entries, stream.head.seq + 1):
+                if entry.labels:
+                    stream.event_labels[seq] = dict.fromkeys(entry.labels, float(append.at))
             stream.extend(append.stream, bodies)
             stream.seal, stream.state = append.seal, append.state or stream.state
             stream.labels.update(append.labels)
@@ -185,6 +204,26 @@ class SimulatedStore(Store):
             ][::-1][:limit]
 
         return await self._ask(search)
+
+    async def find(self, labels, *, limit=100):
+        def search():
+            return [
+                Found(stream.records[seq - 1], cursor="")
+                for stream in self.disk.streams.values()
+                for seq, own in stream.event_labels.items()
+                if own.keys() >= set(labels)
+            ][::-1][:limit]
+
+        return await self._ask(search)
+
+    async def index(self, name):
+        stream = self.disk.streams[name]
+        of_stream = {label_digest(label): stream.created_at for label in stream.labels}
+        of_events = {
+            seq: {label_digest(label): at for label, at in own.items()}
+            for seq, own in stream.event_labels.items()
+        }
+        return Index(kind_of(name), stream.created_at, of_stream, of_events)
 
     async def in_state(self, prefix, state):
         yield {info.name: info.head.seq for info in (await self.streams(prefix, states=[state]))[::-1]}

@@ -282,6 +282,7 @@ class People:
     def lose_locks(self, process):
         """As when a database server drops a connection: the driver lives on, and only its fence stops it."""
         self.sim.disk.unlock_all(process)
+        self.sim.note("unlocked", process)
         self.start(
             self.recover,
             process=self.rng.choice([p for p in self.sim.processes if p is not process] or [process]),

@@ -14,7 +14,7 @@ from counterfoil.orchestrator.core.rules import TODAY
 from tests.simulator import actors
 from tests.simulator import scenario as sc
 from tests.simulator.audit import audit, no_clock
-from tests.simulator.checkers import check
+from tests.simulator.checkers import CHECKERS, check
 from tests.simulator.checkers.naive import Violation, require
 from tests.simulator.disk import Disk, SimulatedStore
 from tests.simulator.loop import Stuck, sealed_off
@@ -26,7 +26,7 @@ EPOCH = 1_900_000_000
 NEWEST_RULES = TODAY.version
 MAX_PROCESSES = 8
 PATIENCE_SECONDS = 60
-UNFINISHED = ("queued", "running", "waiting")
+UNFINISHED = ("queued", "running", "waiting", "open")
 
 
 class Process:
@@ -41,7 +41,7 @@ class Process:
         skew = sim.rng.choice([0, 0, sim.rng.uniform(0, sc.MAX_SKEW_SECONDS)])
         self.opened = asyncio.Event()
         self.app = Orchestrator(
-            *actors.agents_of(self),
+            *self.agents(),
             store=SimulatedStore(self),
             relation_model=sc.CONDITIONAL_MODEL if sim.has_conditions else sc.RELATION_MODEL,
             permission_source=actors.permission_source(self) if self.has_source else None,
@@ -53,6 +53,9 @@ class Process:
 
     def __repr__(self):
         return f"p{self.number}"
+
+    def agents(self):
+        return actors.agents_of(self)
 
     def context(self):
         """For a task that enters this process."""
@@ -95,8 +98,10 @@ class Process:
 
 
 class Simulation:
+    process_class, loop_class, checkers = Process, MixedLoop, CHECKERS
+
     def __init__(self, seed):
-        self.seed, self.rng, self.loop = seed, random.Random(seed), MixedLoop()
+        self.seed, self.rng, self.loop = seed, random.Random(seed), self.loop_class()
         rng = self.rng
         self.guarded = rng.random() < 0.3
         """Many agents require something, and users often lose it."""
@@ -152,7 +157,7 @@ class Simulation:
         )
 
     def boot(self, code):
-        process = Process(self, code, outdated=not self.upgraded)
+        process = self.process_class(self, code, outdated=not self.upgraded)
         self.processes.append(process)
         opening = self.loop.create_task(process.open(), context=process.context())
         self.people.tasks.append((process, "open", opening))
@@ -250,7 +255,7 @@ class Simulation:
             await self._quiet()
         require(not self.unfinished(), "Ends", f"these runs never ended: {self.unfinished()}")
         for process in self.processes:
-            people.start(_leave, process=process)
+            people.start(leave, process=process)
         await self._quiet()
         require(not self.disk.locks, "Ends", f"these locks were never released: {list(self.disk.locks)}")
 
@@ -267,6 +272,6 @@ class Simulation:
         return hashlib.sha256(json.dumps(story).encode()).hexdigest()[:16]
 
 
-async def _leave(process):
+async def leave(process):
     process.sim.note("closing", process)
     await process.app.__aexit__(None, None, None)

@@ -18,6 +18,7 @@ class Mutation(NamedTuple):
     fault: Callable | None = None
     rule: str | None = None
     """A field of today's rules, to switch off."""
+    simulation: type = Simulation
 
     @contextmanager
     def applied(self):
@@ -34,7 +35,7 @@ class Mutation(NamedTuple):
         with self.applied():
             for seed in seeds:
                 try:
-                    Simulation(seed).run()
+                    self.simulation(seed).run()
                 except Violation as violation:
                     if violation.checker == self.checker:
                         return seed, violation

@@ -18,11 +18,12 @@ class Holders:
         self._numbers = itertools.count(1)
         self._lock: db.Lock | None = None
         self._taking = asyncio.Lock()
+        self._closed = False
 
     async def announce(self) -> None:
         """Before this process holds any call."""
         async with self._taking:
-            while self._lock is None:
+            while self._lock is None and not self._closed:
                 self._lock = await self._store.try_lock(_LOCKS + self._process)
 
     def new(self) -> str:
@@ -45,5 +46,7 @@ class Holders:
             await turn.release()
 
     async def close(self) -> None:
-        if self._lock:
-            await self._lock.release()
+        self._closed = True
+        async with self._taking:
+            if self._lock:
+                await self._lock.release()

@@ -64,7 +64,7 @@ class Gates:
         services, access = self._services, await self._services.write_access()
         access.keys.refresh()
         await self._holders.announce()
-        await services.tenants.use(request.user.tenant if request.user else "default")
+        await services.tenants.use(_tenant_of(request))
         request = await asking.about_request(services, request)
         if request.unanswered:  # a gate lives long, and would hold no permission for all that time
             raise Unavailable("The permission source gave no answer, so no gate was opened. Try again.")
@@ -93,11 +93,12 @@ class Gates:
         """None if another process was first."""
         log = self._services.log
         appends = await Files(log, request).appends(files)
-        journal = GateJournal(log, request.model_copy(update={"at": log.now()}))
-        revision = await journal.tenant.refresh()
+        revision = await log.tenant(_tenant_of(request)).refresh()
+        now = log.now()  # one time for both inputs, since the index dates a run by its first append
+        journal = GateJournal(log, request.model_copy(update={"at": now}))
         journal.begin(revision)
         if not journal.state.ending:
-            journal.feed(ev.GateOpened(catalogue=request.catalogue), journal.now(), revision)
+            journal.feed(ev.GateOpened(catalogue=request.catalogue), now, revision)
         try:
             await journal.commit(*(() if journal.state.ending else appends))
         except db.Conflict:
@@ -139,6 +140,10 @@ class Gates:
             return set()
         wanted = self._services.catalogue.permissions(now.agent)
         return {name for name in wanted if first.user.has(name) and not now.user.has(name)}
+
+
+def _tenant_of(request: ev.RunRequested) -> str:
+    return request.user.tenant if request.user else "default"
 
 
 def _identity(request: ev.RunRequested) -> object:

@@ -8,25 +8,19 @@ from tests.simulator.checkers.books import Books
 from tests.simulator.checkers.callers import Callers
 from tests.simulator.checkers.calls import Calls
 from tests.simulator.checkers.effects import Effects
-from tests.simulator.checkers.naive import Violation, require
+from tests.simulator.checkers.naive import Violation
 from tests.simulator.checkers.requests import Requests
 from tests.simulator.checkers.runs import Runs
 from tests.simulator.checkers.tokens import Tokens
 
+CHECKERS = (Runs, Agents, Calls, Callers, Requests, Effects, Tokens)
+"""In the order in which they hear of each fact. `Runs` has to be first, and `Tokens` last."""
+
 
 def check(sim):
     books = Books(sim)
-    runs, tokens = Runs(books), Tokens(books)
-    checkers = [
-        books,
-        runs,
-        Agents(books),
-        Calls(books),
-        Callers(books),
-        Requests(books),
-        Effects(books),
-        tokens,
-    ]
+    checkers = [books, *(checker(books) for checker in sim.checkers)]
+    runs, tokens = checkers[1], checkers[-1]
 
     def tell(method, *arguments):
         for checker in checkers:
@@ -40,7 +34,7 @@ def check(sim):
             if "at" in event:
                 runs.take_input(run, event)
             else:
-                require(not run.status, "Ends", f"{event['type']} was decided after {run.id} had ended")
+                runs.take_decision(run, event)
             tell(event["type"].replace(".", "_"), run, event)
 
     for fact in sim.trace:

@@ -14,6 +14,8 @@ class Books:
         self.wishes, self.sessions, self.returned = defaultdict(list), defaultdict(list), defaultdict(list)
         self.graphs = defaultdict(lambda: [Relations()])
         self.dead, self.closing = set(), set()
+        self.unlocked = set()
+        """The processes that have lost their locks."""
         self.said = set()
         """Every message that a model was sent."""
         self.left = set()
@@ -33,6 +35,9 @@ class Books:
 
     def on_closing(self, fact):
         self.closing.add(fact.process)
+
+    def on_unlocked(self, fact):
+        self.unlocked.add(fact.process)
 
     def since(self, fact, kind):
         """The facts of one kind, from this one up to the current append."""

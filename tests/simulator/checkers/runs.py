@@ -9,6 +9,9 @@ from tests.simulator.checkers.naive import require
 
 
 class Runs(Checker):
+    late_events = ("call.returned", "token.issued")
+    """Those that may follow a run's end."""
+
     def admit(self, event):
         books, user = self.books, event.get("user")
         asked = books.wishes[event["prompt"]]
@@ -58,7 +61,7 @@ class Runs(Checker):
         require(event["at"] <= latest, "Exact", f"{event['type']} is dated in the future")
         known = event.get("revision", 0) < len(run.graphs)
         require(known, "Isolated", f"{run.id} was judged at a revision that its tenant doesn't have")
-        late = event["type"] in ("call.returned", "token.issued")
+        late = event["type"] in self.late_events
         require(late or not run.status, "Ends", f"{event['type']} reached {run.id} after its end")
         run.input = event
         if event["type"] != "rules.changed":
@@ -68,6 +71,10 @@ class Runs(Checker):
         if event["type"] in ("model.replied", "model.failed", "call.prepared"):
             require(self.books.append.process is run.driver, "Once", f"{run.id} has two drivers")
             run.active_at = event["at"]
+
+    def take_decision(self, run, event):
+        late = event["type"] in self.late_events
+        require(late or not run.status, "Ends", f"{event['type']} was decided after {run.id} had ended")
 
     def rules_changed(self, run, event):
         forward = run.rules < event["rules"] == self.books.append.process.rules

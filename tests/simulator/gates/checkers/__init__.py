@@ -1,0 +1,8 @@
+"""The checkers of ordinary runs, taught what differs in a gate. Nothing here comes from the library."""
+
+from tests.simulator.gates.checkers.events import GateAgents, GateCalls, GateRuns
+from tests.simulator.gates.checkers.replies import GateCallers, Replies
+from tests.simulator.gates.checkers.tools import GateEffects, GateTokens
+from tests.simulator.gates.checkers.visits import Visits
+
+GATE_CHECKERS = (GateRuns, Visits, GateAgents, GateCalls, GateCallers, Replies, GateEffects, GateTokens)
