@@ -5,14 +5,27 @@ import json
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+from typing import Annotated
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import BaseModel
 
-from counterfoil.agents import Agent, Approval, Related, ToolCall, ToolContext, ToolError, current_user, tool
+from counterfoil.agents import (
+    Agent,
+    Approval,
+    Known,
+    Related,
+    ToolCall,
+    ToolContext,
+    ToolError,
+    Vouches,
+    current_user,
+    tool,
+)
 from counterfoil.agents.messages import ModelError, ModelReply, Usage
 from counterfoil.credentials import Range, Scope
+from counterfoil.orchestrator import Quota
 from counterfoil.store import StoreError
 from tests.simulator import scenario as sc
 
@@ -34,6 +47,28 @@ NOTICE_SECONDS = 0.2
 
 class Answer(BaseModel):
     done: bool
+
+
+class Contact(BaseModel):
+    effect: int
+    email: Annotated[str, Vouches("email")]
+    account: Annotated[str, Vouches("account")]
+    note: str
+
+
+def quotas_of(code):
+    return [
+        Quota(
+            per=plan.per,
+            window=plan.window,
+            agent=plan.agent,
+            tools=plan.tools,
+            max_calls=plan.limits.get("max_calls"),
+            max_tokens=plan.limits.get("max_tokens"),
+            totals={"amount": plan.limits["total"]} if "total" in plan.limits else {},
+        )
+        for plan in code.quotas
+    ]
 
 
 def agents_of(process, instead=()):
@@ -102,12 +137,16 @@ class RandomModel:
         if emit:
             emit("text", "Working.")
         return ModelReply(
-            text='{"done": true}' if well_formed else "Working.",
+            text='{"done": true}' if well_formed else f"Working.{self._decoy()}",
             reasoning=str(replied.tick),
             calls=tuple(call for call, _ in calls),
             stop=stop,
             usage=Usage(input_tokens=7, output_tokens=3),
         )
+
+    def _decoy(self):
+        """An address that a model wrote, in a task or in an answer."""
+        return f" {self.rng.choice(sc.ADDRESSES)}" if "mail" in self.process.code.tools else ""
 
     async def _fail(self):
         how = self.rng.choice(["busy", "busy", "busy", "later", "hang", "fatal", "too long", "bug"])
@@ -127,26 +166,33 @@ class RandomModel:
         rng, shown = self.rng, {definition.name: definition for definition in request.tools}
         if not shown or self._misbehaves(0.7):
             name = rng.choice([*(plan.name for plan in sc.TOOLS), "delegate", "drop_tables"])
+        elif "delegate" in shown and rng.random() < 0.25:
+            name = "delegate"
         else:
-            name = "delegate" if "delegate" in shown and rng.random() < 0.25 else rng.choice(list(shown))
+            name = rng.choices(list(shown), [sc.FAVOURED.get(name, 1) for name in shown])[0]
         if name == "delegate":
             sent = meaning = self._delegation(request, shown.get(name))
         else:
-            sent, meaning = self._arguments(name, shown.get(name))
+            sent, meaning = self._arguments(name, shown.get(name), request)
         text = json.dumps(sent)
         if self._misbehaves(0.4):
             wrong = [{**sent, "sudo": True}, *({**sent, key: True} for key in sent), [sent]]
             text, meaning = rng.choice([text[:-1], *map(json.dumps, wrong)]), None
         return ToolCall(name=name, arguments=text, id=rng.choice(["call_1", "g1-1-1", None])), meaning
 
-    def _arguments(self, name, definition):
+    def _arguments(self, name, definition, request):
         rng, meaning = self.rng, {}
-        for argument in next((plan.arguments for plan in sc.TOOLS if plan.name == name), ()):
+        for argument in next((plan.arguments for plan in sc.ALL_TOOLS if plan.name == name), ()):
             if argument == "orders":
                 meaning[argument] = rng.sample(sc.VALUES["order_id"], 2)
-                continue
-            schema = definition.parameters["properties"][argument] if definition else {}
-            meaning[argument] = rng.choice((rng.random() < 0.5 and schema.get("enum")) or sc.VALUES[argument])
+            elif argument == "to":
+                meaning[argument] = [self._address(request) for _ in range(rng.choice([0, 1, 1, 1, 1, 2, 2]))]
+            elif argument == "address":
+                meaning[argument] = self._address(request)
+            else:
+                schema = definition.parameters["properties"][argument] if definition else {}
+                listed = rng.random() < 0.5 and schema.get("enum")
+                meaning[argument] = rng.choice(listed or sc.VALUES[argument])
         sent = dict(meaning)
         if "order_id" in sent and rng.random() < 0.3:
             sent["order_id"] = rng.choice(["{}", " {} "]).format(sent["order_id"])
@@ -154,12 +200,18 @@ class RandomModel:
             sent, meaning = {}, {"order_id": 1}
         return sent, meaning
 
+    def _address(self, request):
+        """Mostly one that it has read, wherever that was."""
+        text = " ".join(message.content for message in request.messages if message.role != "assistant")
+        read = [address for address in sc.ADDRESSES if address in text]
+        return self.rng.choice((self.rng.random() < 0.85 and read) or sc.ADDRESSES)
+
     def _delegation(self, request, definition):
         rng, code = self.rng, self.process.code
         honest = definition and not self._misbehaves(1.5)
         names = definition.parameters["properties"]["agent"]["enum"] if honest else [*code.agents, "nobody"]
-        tools = [t for t in sc.TOOLS if not honest or f"{t.name}(" in definition.description]
-        task = f"Task {len(self.sim.trace)} of {request.conversation}"
+        tools = [t for t in sc.ALL_TOOLS if not honest or f"{t.name}(" in definition.description]
+        task = f"Task {len(self.sim.trace)} of {request.conversation}{self._decoy()}"
         return {"agent": rng.choice(names), "task": task, **sc.random_scope(rng, tools)}
 
 
@@ -202,6 +254,22 @@ async def export(ctx: ToolContext) -> str:
     return await _work(ctx, "export", {})
 
 
+async def find_contact(address: str, ctx: ToolContext) -> Contact:
+    return await _work(ctx, "find_contact", {"address": address})
+
+
+async def save_contact(address: str, ctx: ToolContext) -> Contact:
+    return await _work(ctx, "save_contact", {"address": address})
+
+
+async def mail(to: list[str], ctx: ToolContext) -> str:
+    return await _work(ctx, "mail", {"to": to})
+
+
+async def transfer(address: str, amount: float, ctx: ToolContext) -> str:
+    return await _work(ctx, "transfer", {"address": address, "amount": amount})
+
+
 @cache
 def _tool(plan, description):
     function = globals()[plan.name]
@@ -213,9 +281,13 @@ def access_options(plan):
     requires = [BETA] if plan.feature else []
     if plan.viewer_of:
         requires.append(Related("viewer", f"order:{{{plan.viewer_of}}}", _lookup if plan.lookup else None))
+    unless = {"amount": Range(max=sc.NO_APPROVAL_UP_TO)} if "amount" in plan.arguments else {}
+    if plan.known:
+        argument, kind, takes_prompts = plan.known
+        unless[argument] = Known(kind, prompt=takes_prompts)
     approval = Approval(
         sc.APPROVE,
-        unless={"amount": Range(max=sc.NO_APPROVAL_UP_TO)} if "amount" in plan.arguments else None,
+        unless=unless or None,
         expires=sc.APPROVAL_SECONDS,
         requires=Related("auditor", "order:{order_id}") if plan.auditor else None,
     )
@@ -302,10 +374,18 @@ def _finish(ctx, started):
     if sim.rng.random() < 0.2:
         text += f" with {_secret(ctx, started)}"
     failed = sim.fault("tool_error")
-    sim.note("outcome", process, effect=started.tick, failed=failed, identity=_identity(ctx))
+    contact = _contact(sim.rng, started) if started.tool in sc.VOUCHING_TOOLS else None
+    sim.note("outcome", process, effect=started.tick, failed=failed, contact=contact, identity=_identity(ctx))
     if failed:
-        raise sim.rng.choice([ToolError, ToolError, RuntimeError])(text)
-    return text
+        raise sim.rng.choice([ToolError, ToolError, RuntimeError])(contact["note"] if contact else text)
+    return contact or text
+
+
+def _contact(rng, started):
+    """Its address is often the one that the model gave."""
+    email = rng.choice([started.arguments["address"], rng.choice(sc.ADDRESSES)])
+    account, note = rng.choices(sc.ADDRESSES, k=2)
+    return {"effect": started.tick, "email": email, "account": account, "note": note}
 
 
 def _secret(ctx, started):

@@ -5,6 +5,7 @@ Each function here takes the place of the library's function that it names, and 
 
 import asyncio
 import random
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from datetime import timedelta
@@ -307,6 +308,126 @@ async def a_driver_takes_the_equal_fence_of_a_rival_for_its_own(real, inbox, sta
 @breaks("Once", RUNTIME + "driver:Driver._finish_writes")
 async def a_driver_that_loses_its_run_cancels_its_writes(real, driver):
     pass
+
+
+# Known
+
+
+@breaks("Known", RUNTIME + "prompts:read_prompt")
+def a_quoted_part_counts_as_the_words_of_the_user(real, prompt):
+    return real(prompt)._replace(own_words=None)
+
+
+@breaks("Known", CORE + "known:aimed_at")
+def only_the_first_target_of_a_list_is_checked(real, tool, call, arguments):
+    return real(tool, call, arguments)[:1]
+
+
+@breaks("Known", CORE + "known:aimed_at")
+def an_empty_list_needs_no_known_target(real, tool, call, arguments):
+    return [(target, need) for target, need in real(tool, call, arguments) if target.value]
+
+
+@breaks("Known", CORE + "words:Words.__contains__")
+def part_of_a_word_counts(real, words, value):
+    return real(words, value) or real(words, f"jo.{value}")
+
+
+@breaks("Known", CORE + "known:_texts_in")
+def a_write_vouches_for_what_it_was_given(real, value):
+    return ()
+
+
+@breaks("Known", CORE + "known:Sources.vouching")
+def a_field_vouches_for_every_kind(real, sources, target, need):
+    found = (real(sources, target, changed(need, kind=kind)) for kind in ("email", "account"))
+    return next(filter(None, found), None)
+
+
+@breaks("Known", CORE + "known:Sources.vouching")
+def a_prompt_counts_where_only_fields_should(real, sources, target, need):
+    return real(sources, target, changed(need, prompt=True))
+
+
+@breaks("Known", CORE + "known:Sources.first_appearance")
+def any_part_of_a_result_vouches(real, sources, target):
+    found = real(sources, target)
+    return changed(found, known=True) if found and found.source == "result" else found
+
+
+@breaks("Known", CORE + "known:targets_of")
+def a_sub_agent_takes_its_task_for_the_words_of_the_user(real, state, catalogue, call, earlier):
+    task = call.agent.call.arguments["task"].split() if call.agent.call else []
+    targets = real(state, catalogue, call, earlier)
+    return tuple(changed(target, known=target.known or target.value in task) for target in targets)
+
+
+@breaks("Known", RUNTIME + "asking:_search_session")
+async def whatever_an_earlier_run_has_met_is_known(real, *arguments):
+    return tuple(changed(target, known=bool(target.source)) for target in await real(*arguments))
+
+
+@breaks("Allowed", RUNTIME + "asking:_search_session")
+async def earlier_runs_are_not_searched_for_a_target(real, *arguments):
+    return ()
+
+
+# Bounded
+
+
+@breaks("Bounded", CORE + "quotas:covers")
+def a_quota_counts_no_sub_agent(real, quota, agent):
+    return real(quota, agent) and agent.parent is None
+
+
+@breaks("Bounded", CORE + "quotas:overspending")
+def a_total_bounds_each_call_by_itself(real, quota, so_far, cost):
+    return real(quota, changed(so_far, totals={}), cost)
+
+
+@breaks("Bounded", LOG + "accounts:_draft")
+def a_charge_is_not_checked_again_as_it_is_written(real, account, unsaved, now):
+    return account.draft(unsaved.cost, now)
+
+
+@breaks("Bounded", LOG + "streams:Streams.append")
+async def a_charge_is_written_after_its_decision(real, streams, *appends):
+    charges = [append for append in appends if append.stream.startswith("quota/")]
+    head = await real(streams, *(append for append in appends if append not in charges))
+    for charge in charges:
+        with suppress(Conflict):
+            await real(streams, charge)
+    return head
+
+
+@breaks("Bounded", LOG + "accounts:Accounts.of")
+def each_process_keeps_accounts_of_its_own(real, accounts, quota, user):
+    return real(accounts, quota, Principal("user:any", tenant=repr(accounts._streams.store.process)))
+
+
+@breaks("Bounded", LOG + "accounts:Account._summary")
+def a_summary_leaves_out_the_oldest_charge(real, account, now):
+    return real(account, now)[1:]
+
+
+@breaks("Bounded", LOG + "accounts:Account._has_lapsed")
+def a_charge_lapses_in_a_hundredth_of_its_window(real, account, charge, now):
+    return real(account, charge, charge[0] + 100 * (now - charge[0]))
+
+
+@breaks("Bounded", LOG + "accounts:Bill.add_tokens")
+def model_tokens_are_charged_to_no_account(real, bill, catalogue, agent, tokens):
+    pass
+
+
+@breaks("Allowed", LOG + "accounts:Account._has_lapsed")
+def a_charge_never_lapses(real, account, charge, now):
+    return False
+
+
+@breaks("Allowed", LOG + "records:quota_stream")
+def all_users_share_an_account(real, quota, user):
+    return real(quota, None)
 
 
 # Exact

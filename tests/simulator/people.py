@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from datetime import timedelta
 
-from counterfoil.agents import DefinitionError
+from counterfoil.agents import DefinitionError, Quoted
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import CounterfoilError, LogError
 from counterfoil.relations import RelationError
@@ -107,8 +107,14 @@ class People:
         if session:
             agent, scope = self.sessions.setdefault((user, session), (agent, scope))
         number = len(self.wishes)
+        own_words, quoted = f"Prompt {number}", None
+        if self.sim.has_targets:
+            own_words += f" for {rng.choice([*sc.ADDRESSES, 'nobody'])}"
+            quoted = rng.choice([*sc.ADDRESSES, None])
         wish = {
-            "prompt": f"Prompt {number}",
+            "prompt": f"{own_words}\n\n{quoted}" if quoted else own_words,
+            "own_words": own_words,
+            "quoted": quoted,
             "user": user,
             "session": session,
             "agent": agent,
@@ -123,19 +129,28 @@ class People:
         self.wishes.append(wish)
         return wish
 
+    def rush(self):
+        """One user asks several times at once, so that runs race for what is left of a quota."""
+        user = self.tenants[0], self.users[0]
+        for _ in range(3):
+            wish = self.new_wish()
+            wish.update(user=user, session=None, agent="agent0", scope=None, trial=False)
+            self.start(self.ask, wish)
+
     async def ask(self, process, wish):
         app, rng, user = process.app, self.rng, wish["user"] and self.principal(process, *wish["user"])
         self.sim.note("wish", process, wish=wish, permissions=sorted(user.permissions if user else ()))
         options = {"agent": wish["agent"], "context": wish["context"]}
+        prompt = [wish["own_words"], Quoted(wish["quoted"])] if wish["quoted"] else wish["prompt"]
         if wish["trial"]:
-            return self._told(process, await app.trial(wish["prompt"], by=user, reason="Test.", **options))
+            return self._told(process, await app.trial(prompt, by=user, reason="Test.", **options))
         scope = None if wish["scope"] is None else Scope.model_validate(wish["scope"])
         options |= {"user": user, "session": wish["session"], "scope": scope, "run_id": wish["run_id"]}
         patience = asyncio.timeout(rng.random() ** 2 * 0.3 if rng.random() < 0.15 else None)
         try:
             async with patience:
                 run = await rng.choice([self._run, self._run, self._submit, self._stream])(
-                    process, wish["prompt"], options
+                    process, prompt, options
                 )
         except TimeoutError:
             if not patience.expired():

@@ -15,6 +15,10 @@ BOSS, INTERN = "user:boss", "user:intern"
 BETA = "feature:beta"
 NO_APPROVAL_UP_TO, APPROVAL_SECONDS = 10, 600
 MAX_SKEW_SECONDS = 3
+SUMMARY_EVERY, SLICES = 3, 2
+"""In place of an account's own, which a few charges would never reach."""
+ADDRESSES = ("ann@x.example", "jo.ann@x.example", "bob@x.example", "eve@y.example")
+"""They serve as mail addresses and as accounts, so that one kind can be taken for the other."""
 
 # Every bound in a scope is one of these values too, so a constraint is just the set of those that it admits.
 VALUES = {
@@ -69,6 +73,8 @@ class ToolPlan:
     approval: bool = False
     auditor: bool = False
     """The approver must be an auditor of the order."""
+    known: tuple | None = None
+    """The argument that spares an approval if it is known, its kind, and whether a prompt counts."""
 
     @property
     def public(self):
@@ -86,6 +92,28 @@ TOOLS = (
     ToolPlan("donate", ("amount",), REFUND, approval=True),
     ToolPlan("export", feature=True),
 )
+TARGET_TOOLS = (
+    ToolPlan("find_contact", ("address",), read_only=True),
+    ToolPlan("save_contact", ("address",)),
+    ToolPlan("mail", ("to",), approval=True, known=("to", "email", True)),
+    ToolPlan("transfer", ("address", "amount"), approval=True, known=("address", "account", False)),
+)
+VOUCHING_TOOLS = ("find_contact", "save_contact")
+FAVOURED = {"find_contact": 6, "save_contact": 6, "mail": 10, "transfer": 4}
+"""How many times more often a model picks these than another tool."""
+ALL_TOOLS = TOOLS + TARGET_TOOLS
+
+
+@dataclass(frozen=True)
+class QuotaPlan:
+    number: int
+    """The same in each version of the code, whatever its limits."""
+    per: str
+    window: float | None
+    agent: str | None
+    tools: tuple | None
+    limits: dict
+    """Any of max_calls, max_tokens and the total of amounts."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +138,7 @@ class Code:
     agents: dict
     max_depth: int
     limits: dict
+    quotas: tuple = ()
 
     def reachable(self, agent):
         names = [agent]
@@ -252,6 +281,51 @@ def _assemble(rng, tools, agents, max_depth, limits):
         scope = random_scope(rng, [used[tool] for tool in code.reachable(name)])
         agents[name] = replace(agent, scope=scope if rng.random() < 0.3 else None)
     return code
+
+
+def with_targets(rng, code):
+    """The same code, whose agents also look up contacts and send things to them."""
+    added = {tool.name: tool for tool in TARGET_TOOLS}
+    agents = {
+        name: replace(agent, tools=(*agent.tools, *some(rng, added, 1 if name == "agent0" else 0.8)))
+        for name, agent in code.agents.items()
+    }
+    return replace(code, tools=code.tools | added, agents=agents)
+
+
+def random_quotas(rng, code):
+    """No two count the same calls in the same way."""
+    quotas = []
+    for number, per in enumerate(rng.sample(["run", "user", "tenant"], rng.choice([1, 1, 2, 3]))):
+        agent = rng.choice([None, None, rng.choice(list(code.agents))])
+        limits = {"max_calls": rng.randint(1, 6), "total": rng.choice([10, 60, 150])}
+        limits |= {"max_tokens": rng.choice([30, 60, 150])}
+        kept = rng.choice([["max_calls"], ["max_calls"], ["total"], ["max_calls", "total"], [*limits]])
+        names = code.reachable(agent) if agent else sorted(code.tools)
+        tools = None if "max_tokens" in kept or rng.random() < 0.7 else tuple(some(rng, names, 0.7)) or None
+        window = None if per == "run" else rng.choice([None, 20, 20, 60, 3600])
+        quotas.append(QuotaPlan(number, per, window, agent, tools, {name: limits[name] for name in kept}))
+    return quotas
+
+
+def with_quotas(rng, code, quotas):
+    """A version has those that make sense in it. It may lack one more, or have doubled its limits."""
+
+    def makes_sense(quota):
+        if quota.agent not in (None, *code.agents):
+            return False
+        names = code.reachable(quota.agent) if quota.agent else code.tools
+        if not {*(quota.tools or ())} <= {*names}:
+            return False
+        has_amount = any("amount" in code.tools[name].arguments for name in quota.tools or names)
+        return has_amount or "total" not in quota.limits
+
+    factor = rng.choice([1, 1, 1, 2])
+    kept = [
+        replace(quota, limits={name: limit * factor for name, limit in quota.limits.items()})
+        for quota in some(rng, filter(makes_sense, quotas), 0.9)
+    ]
+    return replace(code, quotas=tuple(kept))
 
 
 def random_tuple(rng):

@@ -7,10 +7,12 @@ import random
 from collections import Counter
 from contextvars import Context
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from counterfoil.credentials import Keys
 from counterfoil.orchestrator import Limits, Orchestrator
 from counterfoil.orchestrator.core.rules import TODAY
+from counterfoil.orchestrator.log import accounts
 from tests.simulator import actors
 from tests.simulator import scenario as sc
 from tests.simulator.audit import audit, no_clock
@@ -48,6 +50,7 @@ class Process:
             deps=actors.deps(self),
             max_depth=code.max_depth,
             limits=Limits(**code.limits),
+            quotas=actors.quotas_of(code),
             **{"keys": KEYS, "clock": lambda: sim.clock() + skew, **options},
         )
 
@@ -108,12 +111,18 @@ class Simulation:
         self.versions = [sc.random_code(rng, self.guarded)]
         if rng.random() < 0.4:
             self.versions.append(sc.next_version(rng, self.versions[0]))
+        self.has_targets, self.has_quotas = rng.random() < 0.25, rng.random() < 0.3
+        if self.has_targets:
+            self.versions = [sc.with_targets(rng, code) for code in self.versions]
+        if self.has_quotas:
+            quotas = sc.random_quotas(rng, self.versions[0])
+            self.versions = [sc.with_quotas(rng, code, quotas) for code in self.versions]
         self.rates, self.has_source = sc.random_rates(rng), rng.random() < 0.5
         self.upgrade = rng.choice([None, None, None, "rules", "rules", "source"])
         """What the first processes lack, and later ones have: today's rules, or a permission source."""
         self.upgraded = self.upgrade is None
         self.has_conditions = rng.random() < 0.3
-        self.replies_per_run, self.replies = rng.randint(2, 7), Counter()
+        self.replies_per_run, self.replies = rng.randint(2, 7) + 3 * self.has_targets, Counter()
         self.disk, self.processes, self.people = Disk(), [], People(self)
         self.started, self.jumped, self.calm, self.over = 0, 0, True, False
         self.trace, self.owners = [], {}
@@ -175,6 +184,7 @@ class Simulation:
                 self.seed, lambda: 0.5 if self.fault("tool_hangs") else self.delay(), self.texts.append
             ),
             older_questions(),
+            patch.multiple(accounts, SUMMARY_EVERY=sc.SUMMARY_EVERY, SLICES=sc.SLICES),
         ):
             try:
                 self.loop.run_until_complete(self._main())
@@ -196,7 +206,7 @@ class Simulation:
 
     async def _prepare(self):
         people = self.people
-        for _ in range(self.rng.randint(1, 2)):
+        for _ in range(2 if self.has_quotas else self.rng.randint(1, 2)):
             await self.boot(self.versions[0]).opened.wait()
         first = self.processes[0]
         for tenant in people.tenants:
@@ -209,6 +219,8 @@ class Simulation:
         self.calm, rng, people = False, self.rng, self.people
         steps = ["ask"] * rng.randint(1, 4) + ["interfere"] * rng.choice([2, 8, 14])
         steps += ["upgrade"] * (not self.upgraded and rng.random() < 0.7)
+        if self.has_quotas:
+            people.rush()
         for step in ["ask", *rng.sample(steps, len(steps))]:
             if step == "ask":
                 people.start(people.ask, people.new_wish())

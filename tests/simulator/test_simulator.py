@@ -12,7 +12,7 @@ from tests.simulator.simulation import Simulation
 
 BATCHES, SEEDS = 3, 80
 GUARANTEES = ["Hidden", "Checked", "Narrower", "Revoked", "Closed", "Isolated", "Recorded", "Once", "Exact"]
-GUARANTEES += ["Current", "Explained"]
+GUARANTEES += ["Known", "Bounded", "Current", "Explained"]
 
 # A batch goes on until it has met all of these. Otherwise its passing would say little.
 SITUATIONS = """
@@ -39,6 +39,14 @@ a cancelled tool was given a token; a token was logged after its call was given 
 a write finished after its driver lost the run; a hidden call's denial named its objects
 denied for an outage at the run's start; a call outlived its tool's wording
 a refused run was left out of its session
+a target was known from the prompt of this run; a target was known from the prompt of an earlier run
+a target was known from a field in this run; a sub-agent's target was known; held: a target from a task
+held: a target from a quoted part; held: a target from a plain field; held: a target from an echo
+held: a target from a field of another kind; held: a target from part of a word
+held: a target from a prompt that doesn't count; a list was held for one of its items
+denied: quota per run; denied: quota per user; denied: quota per tenant; a run ended: quota
+a charge lapsed and made room; a quota counted another agent's charge; a quota counted a dead process's charge
+a quota counted another live process's charge
 """
 
 

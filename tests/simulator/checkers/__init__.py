@@ -3,6 +3,7 @@
 Nothing in this package comes from the library.
 """
 
+from tests.simulator.checkers.accounts import Accounts
 from tests.simulator.checkers.agents import Agents
 from tests.simulator.checkers.books import Books
 from tests.simulator.checkers.callers import Callers
@@ -11,9 +12,10 @@ from tests.simulator.checkers.effects import Effects
 from tests.simulator.checkers.naive import Violation
 from tests.simulator.checkers.requests import Requests
 from tests.simulator.checkers.runs import Runs
+from tests.simulator.checkers.targets import Targets
 from tests.simulator.checkers.tokens import Tokens
 
-CHECKERS = (Runs, Agents, Calls, Callers, Requests, Effects, Tokens)
+CHECKERS = (Runs, Agents, Calls, Targets, Accounts, Callers, Requests, Effects, Tokens)
 """In the order in which they hear of each fact. `Runs` has to be first, and `Tokens` last."""
 
 
@@ -21,6 +23,7 @@ def check(sim):
     books = Books(sim)
     checkers = [books, *(checker(books) for checker in sim.checkers)]
     runs, tokens = checkers[1], checkers[-1]
+    books.accounts = next(checker for checker in checkers if isinstance(checker, Accounts))
 
     def tell(method, *arguments):
         for checker in checkers:

@@ -6,7 +6,7 @@ from tests.simulator.checkers.ledger import Agent, Call
 from tests.simulator.checkers.naive import Authority, any_value, has, require
 from tests.simulator.checkers.objections import Objections
 
-PLANS = {plan.name: plan for plan in sc.TOOLS}
+PLANS = {plan.name: plan for plan in sc.ALL_TOOLS}
 
 
 class Agents(Checker):
@@ -106,6 +106,7 @@ class Agents(Checker):
             "expired": agent.authority.deadline <= run.now,
             "agent_changed": any(above.name not in run.code.agents for above in agent.lineage),
             "budget": agent.out_of_tokens,
+            "quota": reason == "quota" and self.books.accounts.may_be_out_of_tokens(run, agent),
             "limit": agent.replies >= run.code.limits["max_turns"],
             "model_error": own and cause["type"] == "model.failed",
             "refusal": stop == "refusal",

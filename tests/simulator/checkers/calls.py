@@ -19,13 +19,15 @@ class Calls(Checker):
             self.seen["the host withheld a permission from a wildcard"] += sc.EVERYTHING in run.permissions
 
     def _needs_approval(self, call):
+        """`Targets` answers for the tools that take known targets."""
         small = call.arguments.get("amount", sc.NO_APPROVAL_UP_TO + 1) <= sc.NO_APPROVAL_UP_TO
         return call.plan.approval and not small and not call.approved
 
     def call_allowed(self, run, event):
         call = run.calls[event["call"]]
         Objections(self.books, run, call).require_none()
-        require(not self._needs_approval(call), "Checked", f"{call.id} of {run.id} went ahead unapproved")
+        unapproved = not call.plan.known and self._needs_approval(call)
+        require(not unapproved, "Checked", f"{call.id} of {run.id} went ahead unapproved")
         if call.allowed:
             safe = call.plan.read_only or call.plan.idempotent
             require(safe, "Once", f"{call.id} of {run.id} was tried again, and {call.tool} writes")
@@ -58,6 +60,8 @@ class Calls(Checker):
                 why = "approval expired"
             elif rejected and not cause["approved"] and not self._unfit(run, call):
                 why = "rejected"
+        if not why and event["reason"] == "quota":
+            why = self.books.accounts.why_denied(run, call)
         reasons = [why] if why else Objections(self.books, run, call).all()
         why = next((reason for reason in reasons if reason not in UNASKED), None)
         what = f"{call.id} of {run.id}, {call.tool}({call.arguments})"
@@ -109,7 +113,8 @@ class Calls(Checker):
     def approval_requested(self, run, event):
         call = run.calls[event["call"]]
         Objections(self.books, run, call).require_none()
-        require(self._needs_approval(call), "Allowed", f"{call.id} of {run.id} waits, and needs no approval")
+        needed = call.plan.known or self._needs_approval(call)
+        require(needed, "Allowed", f"{call.id} of {run.id} waits, and needs no approval")
         call.waits_until = run.now + sc.APPROVAL_SECONDS
         self.seen["a sub-agent waited for approval"] += bool(call.agent.parent)
 

@@ -57,8 +57,9 @@ class Effects(Checker):
 
     def on_lookup(self, fact):
         run = self.books.runs.get(fact.run)  # an entry agent's lookup comes before its run is saved
-        prompt = run.wish["prompt"] if run else f"Prompt {fact.identity['context']['private']}"
-        wish = self.books.wishes[prompt][0].wish
+        number = fact.identity["context"]["private"]
+        wishes = (asked[0].wish for asked in self.books.wishes.values())
+        wish = run.wish if run else next(w for w in wishes if w["context"]["private"] == number)
         identity = fact.identity
         if fact.object == sc.BETA and identity["caller"] in ("ask", "ask_again"):
             identity = identity | {"caller": None}  # that first lookup is part of the caller's own request

@@ -53,7 +53,7 @@ class Requests(Checker):
         for line in [*named, *(definition.description.splitlines() if definition else ())]:
             for name in re.findall(r"agent\d", line):
                 require(name in may, "Hidden", f"{request.conversation} was shown the sub-agent {name}")
-                extra = [t.name for t in sc.TOOLS if f"{t.name}(" in line and t.name not in may[name]]
+                extra = [t.name for t in sc.ALL_TOOLS if f"{t.name}(" in line and t.name not in may[name]]
                 require(not extra, "Hidden", f"{request.conversation} was shown {extra} of {name}")
 
     def _check_results(self, request, agent, calls):
@@ -78,8 +78,10 @@ class Requests(Checker):
         if call.child:
             require((result["status"] == "SUCCESS") == (call.child.ended == "answer"), "Results", what)
         elif result["status"] == "SUCCESS":
-            real = [str(outcome.effect) for outcome in call.outcomes if not outcome.failed]
-            require(result["result"].split()[1] in real, "Results", f"{what}, which it never returned")
+            real = [outcome.effect for outcome in call.outcomes if not outcome.failed]
+            returned = result["result"]
+            effect = returned["effect"] if call.tool in sc.VOUCHING_TOOLS else int(returned.split()[1])
+            require(effect in real, "Results", f"{what}, which it never returned")
         elif call.started and not call.plan.read_only and not any(o.failed for o in call.outcomes):
             unknown = result["code"] == 504 and "unknown" in result["message"]
             require(unknown, "Once", f"{what}, though it may have had its effect")
