@@ -97,7 +97,8 @@ class SimulatedStore(Store):
         for other in self.disk.listeners:
             lost = self.sim.rates.slow_store and self.sim.rng.random() < LOST_HINTS
             if other is not self and not lost:
-                asyncio.get_running_loop().call_later(SLOWEST * self.sim.rng.random(), other._hear, names)
+                delay, context = SLOWEST * self.sim.rng.random(), other.process.context()
+                asyncio.get_running_loop().call_later(delay, other._hear, names, context=context)
 
     def _hear(self, names):
         if not self.process.dead:

@@ -20,6 +20,10 @@ def _kind_of(error):
     return "refused" if refusal and not isinstance(error, LogError | Conflict) else "bug"
 
 
+def prompt_of(wish):
+    return [wish["own_words"], Quoted(wish["quoted"])] if wish["quoted"] else wish["prompt"]
+
+
 class People:
     def __init__(self, sim):
         self.sim, self.rng = sim, sim.rng
@@ -141,7 +145,7 @@ class People:
         app, rng, user = process.app, self.rng, wish["user"] and self.principal(process, *wish["user"])
         self.sim.note("wish", process, wish=wish, permissions=sorted(user.permissions if user else ()))
         options = {"agent": wish["agent"], "context": wish["context"]}
-        prompt = [wish["own_words"], Quoted(wish["quoted"])] if wish["quoted"] else wish["prompt"]
+        prompt = prompt_of(wish)
         if wish["trial"]:
             return self._told(process, await app.trial(prompt, by=user, reason="Test.", **options))
         scope = None if wish["scope"] is None else Scope.model_validate(wish["scope"])

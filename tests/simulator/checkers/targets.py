@@ -38,12 +38,15 @@ class Targets(Checker):
                 self.vouchers[run].append(Voucher(kind, contact[kind], self.books.append.tick))
                 self.decoys[run].add((contact[kind], "a field of another kind"))
 
+    def _own_words(self, run):
+        return run.wish["own_words"].split()
+
     def _source(self, run, call, value, *, surely):
         """An earlier run's result may have come too late for the search, so that one is not sure to count."""
         _, kind, takes_prompts = call.plan.known
         for other in [run, *run.earlier]:
             where = "this run" if other is run else "an earlier run"
-            if takes_prompts and value in other.wish["own_words"].split():
+            if takes_prompts and value in self._own_words(other):
                 return f"the prompt of {where}"
             for voucher in self.vouchers[other]:
                 in_time = other is run or voucher.saved < call.since.tick or not surely
@@ -89,7 +92,7 @@ class Targets(Checker):
             yield (
                 "a prompt that doesn't count" if value in run.wish["own_words"].split() else "part of a word"
             )
-        if call.agent.parent and value in call.agent.prompts[0].split():
+        if call.agent.parent and value in " ".join(call.agent.prompts[:1]).split():
             yield "a task"
 
 

@@ -6,12 +6,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
+from counterfoil.agents import Quoted
 from counterfoil.agents.context import CURRENT
 from counterfoil.credentials import Scope
 from counterfoil.orchestrator import Conflict, Forbidden
 from tests.simulator import actors
 from tests.simulator import scenario as sc
-from tests.simulator.people import People
+from tests.simulator.people import People, prompt_of
 
 ASKING = ContextVar("asking", default=None)
 """The step at which a caller asked. The body that it brings has to see it."""
@@ -82,7 +83,7 @@ class Callers(People):
             user=user,
             agent=wish["agent"],
             scope=None if wish["scope"] is None else Scope.model_validate(wish["scope"]),
-            prompt="" if is_open and self.rng.random() < 0.7 else wish["prompt"],
+            prompt="" if is_open and self.rng.random() < 0.7 else prompt_of(wish),
             context=wish["context"],
             run_id=wish["run_id"],
             client="editor",
@@ -123,13 +124,13 @@ class Callers(People):
         if (gate.run_id, gate.grant) not in self.shown or self.rng.random() < 0.2:
             await self.look(process, gate)
         tools = self.shown[gate.run_id, gate.grant]
-        return SimpleNamespace(tools=tools, conversation=f"{gate.run_id}/{gate.grant}")
+        return SimpleNamespace(tools=tools, messages=(), conversation=f"{gate.run_id}/{gate.grant}")
 
     async def new_call(self, process):
         gate, wish, parent = await self._some_gate(process)
         turn = await self._turn(process, gate)
         writes = [each for each in turn.tools if each.name in ("settle", "refund", "donate", "delegate")]
-        if writes and self.rng.random() < 0.5:
+        if writes and self.rng.random() < (0.2 if self.sim.has_targets else 0.5):
             turn.tools = writes
         call, meaning = actors.RandomModel(process)._call(turn)
         key = None if self.rng.random() < self.keyless_share else f"call_{len(self.requests)}"
@@ -218,11 +219,16 @@ class Callers(People):
     async def say_more(self, process):
         wish = self.rng.choice(self.wishes)
         gate, text = await self._gate(process, wish, None), f"Message {len(self.sim.trace)}"
-        await gate.prompt(text)
+        parts = [text]
+        if self.sim.has_targets:
+            own, quoted = self.rng.sample(sc.ADDRESSES, 2)
+            parts, text = [f"{text} for {own}", Quoted(quoted)], f"{text} for {own}\n\n{quoted}"
+        await gate.prompt(parts)
         self.sim.note("prompted", process, run=gate.run_id, text=text)
 
     async def finish(self, process, gate=None):
         gate = gate or (await self._some_gate(process))[0]
+        self.sim.note("finishing", process, run=gate.run_id, grant=gate.grant)
         self._told(process, await gate.finish("Done."))
         self.sim.note("finished", process, run=gate.run_id, grant=gate.grant)
 

@@ -154,6 +154,23 @@ def an_event_is_saved_without_its_labels(real, journal, event):
         journal._entries[-1] = journal._entries[-1]._replace(labels=())
 
 
+# Known
+
+
+@breaks("Known", RUNTIME + "prompts:read_prompt")
+def a_quoted_part_of_a_later_prompt_vouches(real, prompt):
+    found = real(prompt)
+    return found._replace(own_words=None) if found.text.startswith("Message") else found
+
+
+# Bounded
+
+
+@breaks("Bounded", GATES + "driver:GateDriver._reads_past_calls")
+def a_quota_per_run_forgets_the_calls_before_the_summary(real, driver, opening):
+    return False
+
+
 # Allowed
 
 

@@ -5,6 +5,7 @@ from tests.simulator.gates.simulation import GateSimulation
 
 SEEDS = 30
 GUARANTEES = ["Hidden", "Checked", "Narrower", "Revoked", "Recorded", "Once", "Exact", "Allowed", "Ends"]
+GUARANTEES += ["Known", "Bounded"]
 
 # The test goes on until it has met all of these. Otherwise its passing would say little.
 SITUATIONS = """

@@ -4,8 +4,10 @@ from tests.simulator import scenario as sc
 from tests.simulator.checkers.agents import Agents
 from tests.simulator.checkers.calls import Calls
 from tests.simulator.checkers.naive import has, require
+from tests.simulator.checkers.objections import Objections
 from tests.simulator.checkers.runs import Runs
-from tests.simulator.gates.checkers.ledger import OutsideCall, gate_of, outside_call_above
+from tests.simulator.checkers.targets import Targets
+from tests.simulator.gates.checkers.ledger import OutsideCall, decisions_on, gate_of, outside_call_above
 
 
 class GateRuns(Runs):
@@ -96,7 +98,24 @@ class GateAgents(Agents):
         self.seen["a child gate was finished"] += bool(agent.parent)
 
 
+class GateTargets(Targets):
+    def _own_words(self, run):
+        """What follows a blank line was quoted."""
+        later = (prompt.partition("\n\n")[0] for prompt in gate_of(run).prompts)
+        return [*super()._own_words(run), *" ".join(later).split()]
+
+
 class GateCalls(Calls):
+    def call_prepared(self, run, event):
+        """A call whose verdict landed unacknowledged is checked again, and silence then lets it start."""
+        super().call_prepared(run, event)
+        call = run.calls[event["call"]]
+        is_decided = any(decision.get("call") == call.id for decision in decisions_on(self.books, run))
+        if call.permits and not call.settled and not is_decided:
+            Objections(self.books, run, call).require_none()
+            call.permits[-1] = self.books.append
+            self.seen["an allowed call was checked again after a lost acknowledgement"] += 1
+
     def approval_granted(self, run, event):
         super().approval_granted(run, event)
         run.calls[event["call"]].waits_until = run.now + sc.APPROVAL_SECONDS

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import dropwhile, takewhile
 
 from tests.simulator.checkers.ledger import Call
 
@@ -34,6 +35,12 @@ class GateBooks:
 
 def gate_of(run):
     return vars(run).setdefault("gate", GateBooks())
+
+
+def decisions_on(books, run):
+    """Those on the current input, which the checkers have yet to read."""
+    _, *later = dropwhile(lambda event: event is not run.input, books.append.events)
+    return list(takewhile(lambda event: "at" not in event, later))
 
 
 def outside_call_above(agent):

@@ -23,7 +23,16 @@ class GateEffects(Effects):
 
 
 class GateTokens(Tokens):
+    def __init__(self, books):
+        super().__init__(books)
+        self.finishing = set()
+
+    def on_finishing(self, fact):
+        self.finishing.add((fact.process, fact.run, fact.grant))
+
     def on_no_token(self, fact):
-        """No process drives a gate, so none is excused for having lost it."""
-        self.books.effects[fact.effect].run.driver = fact.process
-        super().on_no_token(fact)
+        """No process can lose a gate. One that is finishing an agent may refuse before that is saved."""
+        effect = self.books.effects[fact.effect]
+        effect.run.driver = fact.process
+        if not any((fact.process, effect.run.id, above.id) in self.finishing for above in effect.call.agent.lineage):
+            super().on_no_token(fact)

@@ -1,7 +1,6 @@
 """The events that outside callers cause: filters, new calls, repeats, and calls that are let go."""
 
 import json
-from itertools import dropwhile, takewhile
 from types import SimpleNamespace
 
 from tests.simulator.checkers.books import Checker
@@ -10,6 +9,7 @@ from tests.simulator.checkers.objections import GUARANTEE_OF
 from tests.simulator.gates.checkers.ledger import (
     OutsideCall,
     calls_below,
+    decisions_on,
     gate_of,
     is_repeat_of,
     outside_call_above,
@@ -36,11 +36,6 @@ class Visits(Checker):
 
     on_delegated = on_replied
 
-    def _decisions(self, run):
-        """Those of the current input, which the other checkers have yet to read."""
-        _, *later = dropwhile(lambda event: event is not run.input, self.books.append.events)
-        return list(takewhile(lambda event: "at" not in event, later))
-
     # The filter.
 
     def tools_offered(self, run, event):
@@ -57,7 +52,7 @@ class Visits(Checker):
         """Check the offer that stands after this input, and give what it shows."""
         if agent.ended or run.why_stopped(agent, run.now):
             return {}
-        offers = [each for each in self._decisions(run) if each["type"] == "tools.offered"]
+        offers = [each for each in decisions_on(self.books, run) if each["type"] == "tools.offered"]
         offer = next((each for each in offers if each["grant"] == agent.id), None)
         offer = offer or gate_of(run).offers.get(agent.id, {})
         shown, delegates = dict.fromkeys(offer.get("tools", ())), offer.get("delegates", {})
@@ -104,7 +99,7 @@ class Visits(Checker):
         request, process = askings[0].call, self.books.append.process
         open_calls = sum(not other.settled for other in agent.own_calls.values())
         too_many = open_calls >= run.code.limits["max_calls_per_turn"] and any(
-            (each.get("call"), each.get("reason")) == (id, "limit") for each in self._decisions(run)
+            (each.get("call"), each.get("reason")) == (id, "limit") for each in decisions_on(self.books, run)
         )
         call = OutsideCall(
             id=id,
