@@ -4,8 +4,10 @@ A run's own prompt and results are searched here. What its session's earlier run
 """
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unicodedata import ucd_3_2_0
 
 from counterfoil.agents.specs import KnownSpec, ToolSpec
 from counterfoil.orchestrator.catalogue import Catalogue
@@ -15,6 +17,7 @@ from counterfoil.orchestrator.events import RunRequested, Target, UserPrompted
 
 MOST_TRACED = 10
 """How many of a call's unknown targets are traced to where they first appeared."""
+_BETWEEN_PARTS = re.compile(r"""[\s,;:<>()\[\]"'|=]+""")
 
 
 def aimed_at(tool: ToolSpec, call: CallState, arguments: Mapping[str, Any]) -> list[tuple[Target, KnownSpec]]:
@@ -116,7 +119,7 @@ class Sources:
                 continue
             # A tool that writes often returns what it was given, and the model wrote that.
             given = [] if tool.read_only else list((call.arguments or {}).values())
-            echoes = {_tidied(text) for text in _texts_in(given)}
+            echoes = {echo for text in _texts_in(given) for echo in _echoes_of(text)}
             for field in tool.vouches:
                 for value in _values_at(returned.result, field.path):
                     if value.strip() and _tidied(value) not in echoes:
@@ -175,9 +178,17 @@ def _texts_in(value: Any) -> Iterator[str]:
         yield text
 
 
-def _tidied(text: str) -> bytes:
-    """A tool may trim a value or change its case. As bytes, neither depends on the version of Unicode."""
-    return text.encode().strip().lower()
+def _echoes_of(text: str) -> set[str]:
+    """A tool may return a text, or an address from within it. A number in it may equal a new id by chance."""
+    parts = map(_tidied, {*text.split(), *_BETWEEN_PARTS.split(text)})
+    return {_tidied(text), *(part for part in parts if not part.isdigit())}
+
+
+def _tidied(text: str) -> str:
+    """Only its letters and digits, in one case and form, by tables that are the same in every Python."""
+    plain = ucd_3_2_0.normalize("NFKD", text)
+    dropped = {ord(each): None for each in set(plain) if ucd_3_2_0.category(each)[0] not in "LN"}
+    return plain.translate(dropped).upper().casefold()
 
 
 def in_words(targets: Iterable[Target]) -> str:

@@ -22,9 +22,11 @@ _UNSPACED = (
 _LETTER = rf"[^{_SEPARATORS}{_UNSPACED}]"
 # What holds an address, a path or a number together. No part of `a.b@c.example` or `1,042.50` is a word.
 _JOINT = rf"[-.@+/\\%~=&?#!$*^|]++|(?<=[0-9])[,:](?=[0-9])|['\u2019](?!s(?!{_LETTER}|[@.+-]{_LETTER}))"
-_WORD = rf"{_LETTER}++(?:(?:{_JOINT}){_LETTER}++)*+"
-# The start of `~/a` or `../a` is one piece, so that neither holds `/a`.
-_RELATIVE = r"(?:[~.]++/)++|[~.]++"
+# A path may go on with something that is no letter, and `/a/*` must not hold `/a`.
+_PATH_GOES_ON = rf"[/\\][*({{\[{_UNSPACED}]"
+_WORD = rf"{_LETTER}++(?:(?:{_JOINT}){_LETTER}++)*+(?:{_PATH_GOES_ON})?"
+# The start of `~/a` or `../a` is one piece, as is the middle of `(old)/a`, so that none of them holds `/a`.
+_RELATIVE = r"(?:[~.]++/)++|[~.]++|[*)}\]]/"
 _PIECE = re.compile(rf"{_WORD}|{_RELATIVE}|.", re.DOTALL)
 _HAS_WORD = re.compile(rf"[^{_SEPARATORS}]")
 _JSON_LINE = re.compile(r'^\{".*\}$', re.MULTILINE)

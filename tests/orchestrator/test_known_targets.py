@@ -107,6 +107,13 @@ async def outcome(serve, prompt, *turns, **options):
         (BOB, BOB.replace("o", "\u043e"), False),
         ("Pay 1,042.50", "042.50", False),
         ("Open /srv/notes/a.txt", "/srv/notes", False),
+        ("Clear /srv/notes/*", "/srv/notes", False),
+        ("Clear /srv/(old)/etc", "/srv/", False),
+        ("Clear /srv/(old)/etc", "/etc", False),
+        ("Clear /srv/(old)/etc", "/srv/(old)/etc", True),
+        ("Clear ${HOME}/etc", "/etc", False),
+        ("删除/data/报告.txt", "/data", False),
+        ("删除/data/报告.txt", "/data/报告.txt", True),
         ("राम को", "र", False),
         ("Hello. ", ".", False),
         ("Hello. ", " ", False),
@@ -151,6 +158,35 @@ async def test_an_unknown_target_waits_and_the_approver_sees_where_it_came_from(
     [request] = (await outcome(serve, prompt, *turns)).pending
     assert origin in request.detail
     assert BOB not in request.detail
+
+
+@pytest.mark.parametrize(
+    ("given", "stored", "known"),
+    [
+        (f"{EVE}\u00a0", EVE, False),
+        ("\u212aim@theirs.example", "kim@theirs.example", False),
+        ("ÈVE@theirs.example", "ève@theirs.example", False),
+        ("\uff45ve@theirs.example", EVE, False),
+        (f'"Eve" <{EVE}>', EVE, False),
+        (f"{BOB},{EVE}", EVE, False),
+        (f"mailto:{EVE}", EVE, False),
+        ("de89 3704-0044", "DE8937040044", False),
+        ("See https://theirs.example/a.", "https://theirs.example/a", False),
+        (" 8", "8", False),
+        ("Flat 8", "8", True),
+        ("Bob", BOB, True),
+    ],
+)
+async def test_a_value_that_a_writing_tool_only_tidied_is_not_known(given, stored, known):
+    @tool(permission="mail")
+    async def save(text: str) -> Contact:
+        return Contact(id=1, email=stored, note="")
+
+    mailer = scripted(
+        "mailer", [call(save, text=given), call(send, to=[stored]), "Done."], tools=[save, send]
+    )
+    async with Orchestrator(mailer) as app:
+        assert (await app.run("Hi.", user=ANN)).status == ("completed" if known else "waiting")
 
 
 async def test_constraints_beside_a_known_target_must_hold_too(serve):
