@@ -21,7 +21,7 @@ def within_quotas(case: Case) -> Refusal | None:
     if call is None or call.attempts:  # a retry was paid for by its first start
         return None
     for quota in counting(case.facts.catalogue, call):
-        for name in quota.totals.keys() & case.tool.kinds.keys():
+        for name in sorted(quota.totals.keys() & case.tool.kinds.keys()):
             if amount((call.arguments or {}).get(name)) is None:  # many APIs read that as "everything"
                 return _refusal(quota, f"{name} must be given as a number")
         if rule := overspending(quota, spent(case.state, quota), cost_of(call, [quota])):

@@ -6,7 +6,17 @@ from datetime import timedelta
 import pytest
 from pydantic import ValidationError
 
-from counterfoil.agents import Approval, DefinitionError, ModelReply, Usage, call, delegate, tool
+from counterfoil.agents import (
+    Agent,
+    Approval,
+    DefinitionError,
+    ExternalTool,
+    ModelReply,
+    Usage,
+    call,
+    delegate,
+    tool,
+)
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import LogError, Orchestrator, Quota
 from tests.world import reasons, results, rewrite, scripted
@@ -219,3 +229,14 @@ async def test_a_run_that_was_cancelled_stops_trying_to_charge_a_busy_account(se
         monkeypatch.setattr(store, "append", after_the_rival)
         run = await app.run("Pay.", user=ANN, run_id="slow")
         assert (run.status, paid(run), len(tries), await left(app)) == ("cancelled", 0, 1, 99)
+
+
+async def test_a_denial_names_the_same_missing_amount_in_every_process(serve):
+    names = [f"sum_{letter}" for letter in "abcdefgh"]
+    schema = {"type": "object", "properties": {name: {"type": "number"} for name in names}}
+    coder = Agent("coder", tools=[ExternalTool("split", schema, permission="pay")])
+    async with serve(coder, quotas=[Quota(per="run", totals=dict.fromkeys(names, 10))]) as app:
+        gate = await app.open(user=ANN)
+        for given, missing in enumerate(names):
+            reply = await gate.call("split", dict.fromkeys(names[:given], 1))
+            assert f"{missing} must be given as a number" in reply.content
