@@ -6,4 +6,15 @@ from tests.simulator.gates.checkers.replies import GateCallers, Replies
 from tests.simulator.gates.checkers.tools import GateEffects, GateTokens
 from tests.simulator.gates.checkers.visits import Visits
 
-GATE_CHECKERS = (GateRuns, Visits, GateAgents, GateCalls, GateTargets, Accounts, GateCallers, Replies, GateEffects, GateTokens)
+GATE_CHECKERS = (
+    GateRuns,
+    Visits,
+    GateAgents,
+    GateCalls,
+    GateTargets,
+    Accounts,
+    GateCallers,
+    Replies,
+    GateEffects,
+    GateTokens,
+)

@@ -34,5 +34,7 @@ class GateTokens(Tokens):
         """No process can lose a gate. One that is finishing an agent may refuse before that is saved."""
         effect = self.books.effects[fact.effect]
         effect.run.driver = fact.process
-        if not any((fact.process, effect.run.id, above.id) in self.finishing for above in effect.call.agent.lineage):
+        if not any(
+            (fact.process, effect.run.id, above.id) in self.finishing for above in effect.call.agent.lineage
+        ):
             super().on_no_token(fact)
