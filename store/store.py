@@ -39,6 +39,7 @@ FEED_REST_SECONDS = 0.02
 """Between two looks of a feed that follows, so that a busy store is read in batches."""
 
 _NAMES = "SELECT id, name, state FROM counterfoil_streams {} ORDER BY id DESC LIMIT {}"
+_ANY_EVENT = "SELECT 1 FROM counterfoil_event_labels WHERE digest = ? LIMIT 1"
 _IN_STATE = (
     "SELECT id, name, seq FROM counterfoil_streams WHERE state = ? {} ORDER BY created_at, id LIMIT {}"
 )
@@ -307,6 +308,10 @@ class Store:
         return await search.events(
             self._db, digests, _digests(stream_labels), since, until, before, _limit(limit)
         )
+
+    async def any_event_has(self, label: Label) -> bool:
+        """One look at the index. Unlike `find`, it neither loads SQLAlchemy nor builds a query."""
+        return bool(await self._fetch(_ANY_EVENT, label_digest(label)))
 
     async def names(self) -> AsyncIterator[dict[str, str | None]]:
         """Pages of the name and state of every stream that existed at the start. No index can hide one."""

@@ -147,7 +147,7 @@ class GateJournal(Journal):
     async def may_have_dropped(self, grant: str, key: str) -> bool:
         """Whether a key that the state lacks was used before the summary that the state began at."""
         while (first := self.first) > 1 and (grant, key) not in self.state.keys:
-            if await self.log.store.find([key_label(self.state.id, grant, key)], limit=1):
+            if await self.log.store.any_event_has(key_label(self.state.id, grant, key)):
                 return True
             if self.first == first:
                 break

@@ -220,12 +220,12 @@ async def test_an_old_key_is_found_while_a_new_one_is_looked_for(serve, db, summ
     looking_for_new, old_one_found = asyncio.Event(), asyncio.Event()
 
     class AnsweringTogether(Store):
-        async def find(self, labels, **options):
-            found = await super().find(labels, **options)
-            if labels[0][1].endswith(" new"):
+        async def any_event_has(self, label):
+            found = await super().any_event_has(label)
+            if label[1].endswith(" new"):
                 looking_for_new.set()
                 await old_one_found.wait()
-            elif labels[0][1].endswith(" old"):
+            elif label[1].endswith(" old"):
                 await looking_for_new.wait()
                 old_one_found.set()
             return found

@@ -20,7 +20,7 @@ from counterfoil.store import (
     label_digest,
 )
 from counterfoil.store.changes import kind_of
-from counterfoil.store.records import Found, Index
+from counterfoil.store.records import Index
 from counterfoil.store.watcher import Watcher
 
 SLOWEST = 0.03
@@ -206,16 +206,11 @@ class SimulatedStore(Store):
 
         return await self._ask(search)
 
-    async def find(self, labels, *, limit=100):
-        def search():
-            return [
-                Found(stream.records[seq - 1], cursor="")
-                for stream in self.disk.streams.values()
-                for seq, own in stream.event_labels.items()
-                if own.keys() >= set(labels)
-            ][::-1][:limit]
-
-        return await self._ask(search)
+    async def any_event_has(self, label):
+        streams = self.disk.streams.values()
+        return await self._ask(
+            lambda: any(label in own for each in streams for own in each.event_labels.values())
+        )
 
     async def index(self, name):
         stream = self.disk.streams[name]

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from counterfoil.store import Entry, StoreError, label_digest, search
+from counterfoil.store import EMPTY, Append, Entry, StoreError, label_digest, search
 from tests.store.helpers import digests_of, head_of, on_file, put, shared, sql
 
 pytestmark = pytest.mark.anyio
@@ -219,3 +219,9 @@ async def test_the_work_of_a_search_does_not_grow_with_the_store(store):
     )
     small, large = await work(range(600)), await work(range(600, 3000))
     assert max(after / before for before, after in zip(small, large, strict=True)) < 1.2, (small, large)
+
+
+@shared
+async def test_one_label_can_be_looked_up_among_events_alone(store):
+    await store.append(Append("run/a", EMPTY, [Entry(b"1", [("key", "a")])], 1.0, labels=[("key", "b")]))
+    assert [await store.any_event_has(("key", value)) for value in "abc"] == [True, False, False]

@@ -40,7 +40,7 @@ async def test_an_old_key_is_found_while_another_caller_looks_for_a_new_one(stag
             first, *_ = [await gate.call("pay", key=f"call_{number}") for number in range(8)]
         async with stage.app(coder) as app:
             gate = await app.open(user=ANN, run_id="thread")
-            with slowed("find", 1):
+            with slowed("any_event_has", 1):
                 again, _ = await asyncio.gather(gate.call("pay", key="call_0"), gate.call("pay", key="new"))
     assert (again, len(stage.paid)) == (first, 9)
 
