@@ -274,7 +274,9 @@ async def transfer(address: str, amount: float, ctx: ToolContext) -> str:
 def _tool(plan, description):
     function = globals()[plan.name]
     function.__doc__ = description
-    return tool(**access_options(plan))(function)
+    made = tool(**access_options(plan))(function)
+    made.spec()  # which reads the docstring, before another wording replaces it
+    return made
 
 
 def access_options(plan):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -85,6 +86,7 @@ class SimulatedStore(Store):
         await watcher.close()
 
     async def _listen(self, hint):
+        self._context = copy_context()  # so that the tasks that a hint starts are this process's
         self.disk.listeners.append(self)
         try:
             hint(None)
@@ -97,7 +99,7 @@ class SimulatedStore(Store):
         for other in self.disk.listeners:
             lost = self.sim.rates.slow_store and self.sim.rng.random() < LOST_HINTS
             if other is not self and not lost:
-                delay, context = SLOWEST * self.sim.rng.random(), other.process.context()
+                delay, context = SLOWEST * self.sim.rng.random(), other._context
                 asyncio.get_running_loop().call_later(delay, other._hear, names, context=context)
 
     def _hear(self, names):
