@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --dist worksteal -q
 
 unexport PYTHONDONTWRITEBYTECODE  # or every process that a test starts compiles the source again
 
-.PHONY: demo test test-long test-oldest lint bench bench-injection constraints
+.PHONY: demo test test-long test-oldest lint bench bench-gateway bench-injection constraints
 
 demo: $(VENV)/installed
 	$(BIN)/counterfoil demo
@@ -41,6 +41,9 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed $(VENV)-peers/installed
 	$(BIN)/python -m benchmarks.compare --peers-python $(VENV)-peers/bin/python $(ARGS)
 
+bench-gateway: $(VENV)/installed-dev $(VENV)-gateway/installed
+	$(BIN)/python -m benchmarks.gateway --fastmcp-python $(VENV)-gateway/bin/python $(ARGS)
+
 bench-injection: $(VENV)-injection/installed
 	$(VENV)-injection/bin/python -m benchmarks.injection $(ARGS)
 
@@ -61,9 +64,9 @@ $(VENV)/installed-dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
 	touch $@ $(VENV)/installed
 
-$(VENV)-peers/installed: benchmarks/peers.txt
-	$(PYTHON) -m venv $(VENV)-peers
-	$(VENV)-peers/bin/python -m pip install --quiet --requirement $<
+$(VENV)-peers/installed $(VENV)-gateway/installed: $(VENV)-%/installed: benchmarks/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 $(VENV)-injection/installed: benchmarks/injection.txt pyproject.toml $(CONSTRAINTS)
