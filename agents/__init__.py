@@ -2,9 +2,9 @@
 
 from counterfoil.agents.access import Approval, Related
 from counterfoil.agents.agent import Agent
-from counterfoil.agents.calls import call, delegate
+from counterfoil.agents.calls import ask, call, delegate
 from counterfoil.agents.context import ToolContext, current_tenant, current_user
-from counterfoil.agents.errors import DefinitionError, NotConnected, ToolError
+from counterfoil.agents.errors import DefinitionError, NotConnected, Refuse, SendBack, ToolError
 from counterfoil.agents.external import ExternalTool
 from counterfoil.agents.files import File
 from counterfoil.agents.functions import tool
@@ -41,7 +41,9 @@ __all__ = [
     "ModelRequest",
     "NotConnected",
     "Quoted",
+    "Refuse",
     "Related",
+    "SendBack",
     "Tool",
     "ToolCall",
     "ToolContext",
@@ -50,6 +52,7 @@ __all__ = [
     "Usage",
     "Vouches",
     "Workflow",
+    "ask",
     "call",
     "current_tenant",
     "current_user",

@@ -11,11 +11,13 @@ from counterfoil.agents import threads
 from counterfoil.agents.access import Requires, each
 from counterfoil.agents.arguments import Input, explain
 from counterfoil.agents.callables import is_async
+from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.leniency import read_json
-from counterfoil.agents.messages import Model
+from counterfoil.agents.messages import Message, Model
 from counterfoil.credentials import Principal, Scope
 
+Models = Model | str | Sequence[Model | str]
 Instructions = str | Callable[[Principal | None, Any], str | Awaitable[str]]
 
 _FENCED = re.compile(r"```[A-Za-z]*+(.*)```", re.DOTALL)
@@ -27,8 +29,11 @@ class Agent:
 
     name: str
     _: KW_ONLY
-    model: Model | str | None = None
-    """An adapter, or `openai:NAME` or `anthropic:NAME`. Without one, it can only be opened as a gate."""
+    model: Models | None = None
+    """An adapter, or `openai:NAME` or `anthropic:NAME`, or a list of those to fall back on in order.
+
+    Without one, it can only be opened as a gate.
+    """
     instructions: Instructions = ""
     """Text, or a function (sync or async) of the user and the run's context. A sync one runs in a thread."""
     description: str = ""
@@ -44,9 +49,15 @@ class Agent:
     """The type of its answer, if that isn't text."""
     max_history: int | None = None
     """The most messages of a session's earlier runs that a request holds."""
+    max_history_tokens: int | None = None
+    """The most that a request's messages take, by an estimate. Older ones are replaced by a summary."""
+    asks: bool = False
+    """It may put a question to the user. The run waits for the answer."""
+    checks: Sequence[Callable[[Message, ToolContext], Awaitable[None] | None]] = ()
+    """Each sees every prompt and answer of this agent, and may raise `Refuse` or `SendBack`."""
 
     def __post_init__(self) -> None:
-        for option in ("tools", "delegates"):
+        for option in ("tools", "delegates", "checks"):
             given = getattr(self, option)
             if isinstance(given, str | set | frozenset) or not hasattr(given, "__iter__"):
                 raise DefinitionError(f"Agent {self.name!r}: {option}= takes a list")

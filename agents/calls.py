@@ -1,4 +1,4 @@
-"""Calls and delegations, written the way a model would send them."""
+"""Calls, delegations and questions, written the way a model would send them."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from counterfoil.agents.agent import Agent
 from counterfoil.agents.arguments import explain
 from counterfoil.agents.messages import ToolCall
-from counterfoil.agents.specs import DELEGATE
+from counterfoil.agents.specs import ASK, DELEGATE
 from counterfoil.agents.tools import Tool
 from counterfoil.agents.values import plain
 from counterfoil.credentials import Constraint, Scope
@@ -48,6 +48,11 @@ def delegate(
     scope = Scope(**given).model_dump(mode="json", include=set(given))
     text = task if isinstance(task, str) else to_text(task)
     return ToolCall(name=DELEGATE, arguments=to_text({"agent": _name(agent), "task": text, **scope}))
+
+
+def ask(question: str) -> ToolCall:
+    """Put a question to the user. Its agent needs `asks=True`."""
+    return call(ASK, question=question)
 
 
 def to_text(value: Any) -> str:

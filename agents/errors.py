@@ -24,6 +24,14 @@ class NotConnected(ToolError):
         super().__init__(message, 501)
 
 
+class Refuse(Exception):
+    """Raised by one of an agent's `checks`: the agent stops, with this reason."""
+
+
+class SendBack(Exception):
+    """Raised by one of an agent's `checks`: the model is told this, and answers again."""
+
+
 @contextmanager
 def defining(subject: str) -> Iterator[None]:
     """Names the subject in any refusal from inside, so that the checks needn't each know it."""

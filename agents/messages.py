@@ -44,7 +44,9 @@ class Message(Frozen):
     calls_made: tuple[CallMade, ...] = ()
     """On a delegation's result: the calls of the sub-agent and its own sub-agents."""
     correction: bool = False
-    """On a user message: it asks for a valid typed answer, and is not a new prompt."""
+    """On a user message: it is not a new prompt. It asks for a better answer, or is a summary."""
+    keeps: int | None = None
+    """On a summary: how many of the messages before it are still sent. It stands for the rest."""
     files: tuple[LoggedFile, ...] = ()
     """On a user's or a tool's message. They follow its content."""
 
@@ -65,6 +67,8 @@ class ModelRequest(Frozen):
     """The JSON Schema of the final answer, if the agent has an output type."""
     conversation: str = ""
     """Names this agent in this run, and no other."""
+    summarizing: bool = False
+    """It asks for a summary of older messages, and is not one of the agent's turns."""
 
 
 class Usage(Frozen):

@@ -13,6 +13,8 @@ from counterfoil.credentials.model import omitted
 
 DELEGATE = "delegate"
 """The name under which a model asks for a delegation. No tool may have it."""
+ASK = "ask_user"
+"""The name under which a model puts a question to the user."""
 
 
 @lru_cache(maxsize=4096)
@@ -91,3 +93,9 @@ class AgentSpec(Frozen):
     """Without one, it can only work through a gate."""
     max_history: int | None = None
     """The most messages of a session's earlier runs that a request holds."""
+    max_history_tokens: int | None = omitted(None)
+    models: int = omitted(1)
+    """How many it has to fall back on, the first included."""
+    asks: bool = omitted(False)
+    checks: tuple[str, ...] = omitted(())
+    """The names of the host's functions."""

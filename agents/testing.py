@@ -11,6 +11,9 @@ from counterfoil.agents.tools import Tool
 
 __all__ = ["ScriptedModel"]
 
+SUMMARY = "The scripted summary."
+"""What a list of turns gives when it is asked for one, since that takes no turn."""
+
 Answer = str | ToolCall | Sequence[str | ToolCall] | ModelReply | BaseModel
 Answerer = Callable[[ModelRequest], Answer | Awaitable[Answer]]
 
@@ -56,6 +59,8 @@ class ScriptedModel:
     def _pick(self, request: ModelRequest) -> Answer | Answerer:
         if callable(self._turns):
             return self._turns
+        if request.summarizing:
+            return SUMMARY
         if request.turn >= len(self._turns):
             raise ModelError(
                 f"The script has run out: turn {request.turn + 1} was asked for, and it has "

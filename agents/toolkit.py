@@ -1,24 +1,28 @@
 """Every tool and agent of one orchestrator, checked once at start-up."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import MappingProxyType
-from typing import Literal
+from typing import Literal, cast
 
 from counterfoil.agents import access
 from counterfoil.agents.access import Lookup, Related
-from counterfoil.agents.agent import Agent
+from counterfoil.agents.agent import Agent, Models
 from counterfoil.agents.errors import DefinitionError, defining
 from counterfoil.agents.functions import tools_of
 from counterfoil.agents.messages import Model
 from counterfoil.agents.models import resolve, warn_of_many_tools
-from counterfoil.agents.specs import AgentSpec, ToolSpec, template_fields
+from counterfoil.agents.specs import ASK, AgentSpec, ToolSpec, template_fields
 from counterfoil.agents.tools import Tool, ToolSource
+from counterfoil.agents.workflows import Workflow
 from counterfoil.credentials import Scope
 from counterfoil.credentials.constraints import NUMERIC
 from counterfoil.credentials.subschemas import nested
 
 PROVIDERS = ("openai", "anthropic")
+LEAST_HISTORY_TOKENS = 400
+"""With fewer, a summary has no room to say anything."""
 
 
 @asynccontextmanager
@@ -26,7 +30,7 @@ async def open_toolkit(
     agents: Iterable[Agent],
     *,
     guards: Mapping[str, Related] | None = None,
-    models: Mapping[str, Model | str] | None = None,
+    models: Mapping[str, Models] | None = None,
 ) -> AsyncIterator["Toolkit"]:
     """Connects the tool sources and checks every declaration. Raises DefinitionError."""
     found = _find_agents(agents)
@@ -58,7 +62,7 @@ class Toolkit:
         agents: Mapping[str, Agent],
         offered: Mapping[str, Sequence[Tool]],
         guards: Mapping[str, Related],
-        models: Mapping[str, Model | str],
+        models: Mapping[str, Models],
     ) -> None:
         tools = _by_name(tool for own in offered.values() for tool in own)
         self.tool_specs = {name: tool.spec() for name, tool in tools.items()}
@@ -73,33 +77,39 @@ class Toolkit:
             raise DefinitionError(
                 f"models= names {name!r}, which is no agent. Use one of: {', '.join(agents)}"
             )
-        self._models = {name: models.get(name, agent.model) for name, agent in agents.items()}
+        self._models = {name: _in_order(models.get(name, agent.model)) for name, agent in agents.items()}
         self.agent_specs: dict[str, AgentSpec] = {}
         for name, agent in agents.items():
             with defining(f"Agent {name!r}"):
-                model, declared = self._models[name], _agent_spec(agent, offered[name], agents)
-                self.agent_specs[name] = declared.model_copy(update={"has_model": model is not None})
-                if model is None:
+                own, declared = self._models[name], _agent_spec(agent, offered[name], agents)
+                counted = {"has_model": own is not None, "models": len(own or [None])}
+                self.agent_specs[name] = declared.model_copy(update=counted)
+                if agent.asks and ASK in tools:
+                    raise DefinitionError(f"asks=True needs the name {ASK!r}. Rename that tool with name=")
+                if own is None:
+                    _check_without_model(agent)
                     continue
-                _check_model(model)
+                _check_models(own, agent)
                 for child in declared.delegates:
                     if self._models[child] is None:
                         raise DefinitionError(
                             f"it delegates to {child!r}, which has no model. Give that one model="
                         )
-            tool_count = len(self.agent_specs[name].tools) + bool(agent.delegates)
-            warn_of_many_tools(name, model, tool_count)
+            tool_count = len(self.agent_specs[name].tools) + bool(agent.delegates) + agent.asks
+            for model in own:
+                warn_of_many_tools(name, model, tool_count)
         for name, agent in agents.items():
             if agent.scope is not None:
                 with defining(f"Agent {name!r}"):
                     _check_scope(agent.scope, self._reachable(name))
 
-    def model(self, agent: str) -> Model:
+    def model(self, agent: str, position: int = 0) -> Model:
         """A model given by name is made on first use, so that loading an app needs no API key."""
-        model = self._models[agent]
-        assert model is not None, "an agent without one never takes a turn"
-        if isinstance(model, str):
-            model = self._models[agent] = resolve(model)
+        models = self._models[agent]
+        assert models, "an agent without one never takes a turn"
+        position %= len(models)  # a run may have resumed on code with fewer
+        if isinstance(model := models[position], str):
+            model = models[position] = resolve(model)
         return model
 
     def lookups(self, name: str, part: Literal["tool", "approval", "agent"]) -> tuple[Lookup | None, ...]:
@@ -175,6 +185,26 @@ def _check_guards(guards: Mapping[str, Related], specs: Iterable[ToolSpec]) -> N
                 )
 
 
+def _in_order(given: Models | None) -> list[Model | str] | None:
+    if given is None:
+        return None
+    return list(given) if isinstance(given, list | tuple) else [cast(Model | str, given)]
+
+
+def _check_without_model(agent: Agent) -> None:
+    if agent.checks:
+        raise DefinitionError("it has no model, so its checks would never run. Give it model=")
+
+
+def _check_models(models: Sequence[object], agent: Agent) -> None:
+    if not models:
+        raise DefinitionError("model= is an empty list. Give at least one")
+    for model in models:
+        _check_model(model)
+        if isinstance(model, Workflow) and agent.max_history_tokens is not None:
+            raise DefinitionError("a workflow can't write a summary. Leave max_history_tokens= out")
+
+
 def _check_model(model: object) -> None:
     if isinstance(model, str):
         provider, _, name = model.partition(":")
@@ -199,6 +229,18 @@ def _agent_spec(agent: Agent, tools: Sequence[Tool], agents: Mapping[str, Agent]
         raise DefinitionError("scope= takes a Scope(...)")
     if agent.max_history is not None and (type(agent.max_history) is not int or agent.max_history < 0):
         raise DefinitionError("max_history= takes a number of messages, zero or more")
+    if (tokens := agent.max_history_tokens) is not None:
+        if type(tokens) is not int or tokens < LEAST_HISTORY_TOKENS:
+            raise DefinitionError(f"max_history_tokens= takes a whole number, {LEAST_HISTORY_TOKENS} or more")
+        if agent.max_history is not None:
+            raise DefinitionError("give max_history=, which drops old messages, or max_history_tokens=")
+    if type(agent.asks) is not bool:
+        raise DefinitionError("asks= takes True or False")
+    for check in agent.checks:
+        try:
+            inspect.signature(check).bind("message", "ctx")
+        except (TypeError, ValueError):
+            raise DefinitionError("checks= takes functions of (message, ctx)") from None
     if agent.output is not None and {"type": "null"} in (agent.output_schema or {}).get("anyOf", ()):
         raise DefinitionError("an answer can't be None. Give output= a model with an optional field")
     delegates = [child if isinstance(child, str) else child.name for child in agent.delegates]
@@ -218,7 +260,14 @@ def _agent_spec(agent: Agent, tools: Sequence[Tool], agents: Mapping[str, Agent]
         scope=agent.scope,
         output_schema=agent.output_schema,
         max_history=agent.max_history,
+        max_history_tokens=agent.max_history_tokens,
+        asks=agent.asks,
+        checks=tuple(map(name_of_check, agent.checks)),
     )
+
+
+def name_of_check(check: Callable[..., object]) -> str:
+    return getattr(check, "__name__", type(check).__name__)
 
 
 def _check_scope(scope: Scope, reachable: Mapping[str, ToolSpec]) -> None:

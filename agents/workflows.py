@@ -40,6 +40,8 @@ class CallResult:
     message: str = ""
     calls: tuple[CallMade, ...] = ()
     """For a delegation: the calls that were really made under it."""
+    edited_arguments: dict[str, Any] | None = None
+    """The arguments that took the place of the workflow's own, if an approver changed them."""
 
     def parse(self, cls: type[T]) -> T:
         """The value as that type. Raises ValueError if the call failed."""
@@ -176,4 +178,5 @@ def _result(message: Message) -> CallResult:
         code=envelope.get("code"),
         message=envelope.get("message", ""),
         calls=message.calls_made,
+        edited_arguments=envelope.get("edited_arguments"),
     )

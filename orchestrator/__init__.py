@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from counterfoil.orchestrator.operations.replay import Divergence, Replay
     from counterfoil.orchestrator.operations.what_if import Flip, WhatIf
     from counterfoil.orchestrator.quota import Quota
-    from counterfoil.orchestrator.run import Call, Run
+    from counterfoil.orchestrator.run import Call, Question, Run
     from counterfoil.orchestrator.runtime.gates.gate import Gate
     from counterfoil.orchestrator.runtime.gates.visits import Reply
     from counterfoil.orchestrator.runtime.relations import Relations
@@ -44,6 +44,7 @@ __all__ = [
     "LogError",
     "NotFound",
     "Orchestrator",
+    "Question",
     "Quota",
     "Relations",
     "Replay",

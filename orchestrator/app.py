@@ -4,13 +4,15 @@ import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
-from counterfoil.agents import Agent, Model, Related
+from counterfoil.agents import Agent, Related
+from counterfoil.agents.agent import Models
 from counterfoil.credentials import Keys, Principal, Scope
 from counterfoil.orchestrator.core.state import Status
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, SessionBusy
@@ -24,7 +26,9 @@ from counterfoil.orchestrator.operations import (
     checkpoint,
     conversations,
     erase,
+    forks,
     offers,
+    questions,
     search,
     watch,
 )
@@ -52,6 +56,7 @@ from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.gates.gate import Gate
 from counterfoil.orchestrator.runtime.gates.opening import Gates
 from counterfoil.orchestrator.runtime.host import Deps, PermissionSource
+from counterfoil.orchestrator.runtime.imported import Imported
 from counterfoil.orchestrator.runtime.intake import Intake, RunRequest, outside_tools
 from counterfoil.orchestrator.runtime.prompts import Prompt
 from counterfoil.orchestrator.runtime.relations import AllRelations
@@ -90,7 +95,7 @@ class Orchestrator:
         keys: Keys | str | os.PathLike[str] | None = None,
         issuer: str = "counterfoil",
         clock: Clock = time.time,
-        models: Mapping[str, Model | str] | None = None,
+        models: Mapping[str, Models] | None = None,
         tracer_provider: "TracerProvider | None" = None,
         temporal: str | Temporal | None = None,
         quotas: Sequence[Quota] = (),
@@ -168,13 +173,17 @@ class Orchestrator:
         scope: Scope | None = None,
         context: Any = None,
         run_id: str | None = None,
+        history: Imported | None = None,
     ) -> Run:
-        """Run until there is an answer, or until only an approval can move the run on.
+        """Run until there is an answer, or until only a person can move the run on.
 
         `context` is the host's JSON data: it is logged, and never reaches a model. The same `run_id`
         again gives that run. If this call is cancelled, the run stops where it is and can be resumed.
+        `history` starts a new session from messages that were kept elsewhere.
         """
-        return await self._run(RunRequest(prompt, user, session, agent, scope, context, run_id))
+        return await self._run(
+            RunRequest(prompt, user, session, agent, scope, context, run_id, history=history)
+        )
 
     def stream(
         self,
@@ -186,9 +195,10 @@ class Orchestrator:
         scope: Scope | None = None,
         context: Any = None,
         run_id: str | None = None,
+        history: Imported | None = None,
     ) -> AbstractAsyncContextManager[Stream]:
         """Like `run`, with updates that are safe to forward to the user. Leaving early cancels the run."""
-        asked = RunRequest(prompt, user, session, agent, scope, context, run_id)
+        asked = RunRequest(prompt, user, session, agent, scope, context, run_id, history=history)
         return stream(self._owner, self._intake, asked, self._answer)
 
     async def submit(
@@ -201,13 +211,14 @@ class Orchestrator:
         scope: Scope | None = None,
         context: Any = None,
         run_id: str | None = None,
+        history: Imported | None = None,
         stream: bool = False,
     ) -> Run:
         """Like `run`, but return as soon as the request is durable. `wait` gives the outcome.
 
         `stream` has the model stream from the start, for a `watch` that joins later.
         """
-        asked = RunRequest(prompt, user, session, agent, scope, context, run_id)
+        asked = RunRequest(prompt, user, session, agent, scope, context, run_id, history=history)
         run_id, _ = await self._intake.admit(asked, (lambda _: None) if stream else None)
         return await self.get(run_id)
 
@@ -227,6 +238,33 @@ class Orchestrator:
         if not commands.checked_reason(reason).strip():
             raise BadRequest("A trial run needs a reason, which is logged.")
         return await self._run(RunRequest(prompt, by, agent=agent, context=context, trial=reason))
+
+    async def fork(
+        self,
+        run_id: str,
+        *,
+        at: int | None = None,
+        prompt: Prompt | None = None,
+        session: str | None = None,
+        dry: bool = False,
+        user: Principal | None = None,
+        fork_id: str | None = None,
+        wait: bool = True,
+    ) -> Run:
+        """A new run on today's code, with a run's conversation up to its event `at`, or up to its start.
+
+        With `dry`, no tool runs. `user` has to be the run's own, with the permissions that they hold today.
+        `fork_id` is as `run_id` is to `run`. Without `wait` it returns at once, for a `watch` to follow.
+        """
+        outside_tools("start a run")
+        asked = await forks.fork_request(
+            self._owner.services, run_id, at=at, prompt=prompt, session=session, dry=dry, user=user
+        )
+        asked = replace(asked, run_id=fork_id)
+        if wait:
+            return await self._run(asked)
+        fork_id, _ = await self._intake.admit(asked, lambda _: None)
+        return await self.get(fork_id)
 
     async def open(
         self,
@@ -266,7 +304,7 @@ class Orchestrator:
         return self._describe(await Journal.load(self._owner.log, run_id, trusted=False))
 
     async def wait(self, run_id: str) -> Run:
-        """Wait until a run has ended or waits for an approval. Cancelling this leaves the run going."""
+        """Wait until a run has ended or waits for a person. Cancelling this leaves the run going."""
         outside_tools("wait for a run")
         return self._describe(await self._owner.settle(checked_id(run_id), caller=False))
 
@@ -318,19 +356,47 @@ class Orchestrator:
         """For a user who may answer a request: what they need to decide it, and what became of it."""
         return await approval_request(self._owner.services, run_id, pending_id, commands.checked_user(by))
 
-    async def approve(self, run_id: str, pending_id: str, *, by: Principal, reason: str = "") -> Run:
-        """Record the answer. `resume` then carries on the run, if it had stopped to wait."""
-        return await self._reply(run_id, pending_id, by, reason, approved=True)
+    async def approve(
+        self,
+        run_id: str,
+        pending_id: str,
+        *,
+        by: Principal,
+        reason: str = "",
+        arguments: Mapping[str, Any] | None = None,
+    ) -> Run:
+        """Record the answer. `resume` then carries on the run, if it had stopped to wait.
+
+        `arguments` replace the call's own of the same names. If they are refused, the call goes on waiting.
+        """
+        return await self._reply(run_id, pending_id, by, reason, approved=True, changes=arguments)
 
     async def reject(self, run_id: str, pending_id: str, *, by: Principal, reason: str = "") -> Run:
         """Record the answer. The model is told the reason."""
         return await self._reply(run_id, pending_id, by, reason, approved=False)
 
-    async def _reply(self, run_id: str, call: str, by: Principal, reason: str, *, approved: bool) -> Run:
+    async def answer(self, run_id: str, question_id: str, text: Prompt, *, by: Principal) -> Run:
+        """Record the user's answer to a question. `resume` then carries on the run, if it had stopped."""
+        outside_tools("answer a question")
+        services, by = self._owner.services, commands.checked_user(by)
+        return await self._told(await questions.answer(services, run_id, question_id, text, by))
+
+    async def _reply(
+        self,
+        run_id: str,
+        call: str,
+        by: Principal,
+        reason: str,
+        *,
+        approved: bool,
+        changes: Mapping[str, Any] | None = None,
+    ) -> Run:
         outside_tools("answer an approval request")
         services, by = self._owner.services, commands.checked_user(by)
         return await self._told(
-            await approvals.answer(services, run_id, call, by, approved=approved, reason=reason)
+            await approvals.answer(
+                services, run_id, call, by, approved=approved, reason=reason, changes=changes
+            )
         )
 
     async def revoke(

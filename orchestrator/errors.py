@@ -22,18 +22,18 @@ class Conflict(CounterfoilError):
 
 
 class SessionBusy(Conflict):
-    """An earlier run of the session, `run_id`, waits for an approval."""
+    """An earlier run of the session, `run_id`, waits for an approval or for the user's answer."""
 
     def __init__(self, run_id: str) -> None:
         super().__init__(run_id)
         self.run_id = run_id
 
     def __str__(self) -> str:
-        return f"Run {self.run_id} of this session waits for an approval. Answer or cancel it first."
+        return f"Run {self.run_id} of this session waits for an approval or an answer. Give it, or cancel."
 
 
 class Gone(CounterfoilError):
-    """The approval request has expired, or the run has been erased."""
+    """The approval request or the question has expired, or the run has been erased."""
 
     status = 410
 

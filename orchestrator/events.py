@@ -38,6 +38,37 @@ class Target(Frozen):
     tool: str | None = None
 
 
+class Fork(Frozen):
+    """Where a run's conversation was copied from."""
+
+    run: str
+    at: int = 0
+    """The position of the last event that counts. Zero is just before that run's prompt."""
+    turn: int = 0
+    progress: tuple[Message, ...] = ()
+    """The messages after the prompt, if the fork goes on from the middle of its answer."""
+    dry: bool = False
+    """No tool runs."""
+
+
+class Edit(Frozen):
+    """The arguments that an approver puts in the place of a call's own, and what the host says of them."""
+
+    arguments: dict[str, Any] | None
+    """None if they were not read, because the approver seemed to have no right to answer."""
+    unanswered: bool = False
+    lookups: Lookups = Field(default_factory=dict)
+    agent_lookups: dict[str, Lookups] = Field(default_factory=dict)
+    approver_lookups: Lookups = Field(default_factory=dict)
+
+
+class Summary(Frozen):
+    text: str
+    """As it is sent: the reply's text, cut to its share of the tokens."""
+    keeps: int
+    """How many of the newest messages it leaves in place."""
+
+
 class Event(Frozen):
     type: ClassVar[str]
     version: ClassVar[int] = 1
@@ -96,6 +127,13 @@ class RunRequested(Input):
     """Its first agent works in another program."""
     client: str | None = None
     """Names that program."""
+    history: tuple[Message, ...] = ()
+    """Messages from elsewhere, which come before the prompt. Nothing in them makes a target known."""
+    fork: Fork | None = None
+
+    @property
+    def dry(self) -> bool:
+        return self.fork is not None and self.fork.dry
 
 
 class RulesChanged(Command):
@@ -176,6 +214,8 @@ class ToolsOffered(Decision):
     tools: tuple[str, ...] = ()
     delegates: dict[str, tuple[str, ...]] = {}
     """Each sub-agent on offer, with the tools that can be passed to it."""
+    asks: bool = False
+    """It may put a question to the user."""
 
 
 class ModelRequested(Decision):
@@ -192,6 +232,8 @@ class ModelReplied(Input):
     """A typed answer, as validated."""
     problem: str | None = None
     """Why a typed answer was not valid."""
+    summary: Summary | None = None
+    """The reply is not a turn: it stands for older messages from now on."""
 
 
 class ModelFailed(Input):
@@ -208,10 +250,36 @@ class ModelFailed(Input):
     """The model can't take one of the request's files."""
 
 
+class ModelSwitched(Decision):
+    """The agent falls back on another of its models, for the rest of the run or until that one fails."""
+
+    type = "model.switched"
+    grant: str
+    model: int
+    """Its position in the agent's list, from 0."""
+
+
 class ModelPostponed(Decision):
     type = "model.postponed"
     grant: str
     seconds: float
+
+
+class CheckRequested(Decision):
+    """The agent's `checks` are due, on what it was told or on its answer."""
+
+    type = "check.requested"
+    grant: str
+    subject: Literal["prompt", "answer"]
+
+
+class CheckAnswered(Input):
+    type = "check.answered"
+    grant: str
+    outcome: Literal["passed", "sent_back", "refused", "unanswered"]
+    check: str | None = None
+    """The first that did not pass."""
+    message: str = ""
 
 
 class OutputRejected(Decision):
@@ -381,6 +449,7 @@ class CallSummary(Frozen):
     at: float
     phase: Literal["queued", "waiting", "running", "settled"]
     arguments: dict[str, Any] | None
+    original_arguments: dict[str, Any] | None = None
     objects: tuple[str, ...]
     times_queued: int
     attempts: int
@@ -436,6 +505,7 @@ class ApprovalAnswered(Command):
     unanswered: bool = False
     """The permission source gave no answer about this approver."""
     lookups: Lookups = Field(default_factory=dict)
+    edit: Edit | None = None
 
 
 class ApprovalGranted(Decision):
@@ -447,6 +517,35 @@ class ApprovalRefused(Decision):
     """Whoever answered may not. The call goes on waiting."""
 
     type = "approval.refused"
+    call: str
+    reason: str
+    detail: str = ""
+
+
+class QuestionAsked(Decision):
+    type = "question.asked"
+    call: str
+    expires_at: float
+
+
+class QuestionAnswered(Command):
+    type = "question.answered"
+    call: str
+    by: Principal
+    text: str
+    own_words: tuple[str, ...] | None = None
+    files: tuple[LoggedFile, ...] = ()
+
+
+class AnswerAccepted(Decision):
+    type = "answer.accepted"
+    call: str
+
+
+class AnswerRefused(Decision):
+    """It is not from the run's user. The question stays open."""
+
+    type = "answer.refused"
     call: str
     reason: str
     detail: str = ""

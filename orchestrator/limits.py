@@ -16,6 +16,8 @@ class Limits(Frozen):
     """Agents in one run, the first included."""
     max_prompt_bytes: PositiveInt = 4_000_000
     """Size of a prompt, and of the host's context."""
+    max_history_bytes: PositiveInt = omitted(8_000_000)
+    """Size of the messages that a run is given with `history=`, or that a fork copies."""
     max_argument_bytes: PositiveInt = 1_000_000
     max_result_bytes: PositiveInt = 1_000_000
     max_file_bytes: Annotated[int, Field(gt=0, le=200_000_000)] = omitted(20_000_000)
@@ -33,7 +35,7 @@ class Limits(Frozen):
     max_model_attempts: PositiveInt = 5
     """Tries at one model reply."""
     max_corrections: int = Field(2, ge=0)
-    """Times that a badly typed answer goes back to the model."""
+    """Times that an answer goes back to the model, because of its type or of a check."""
     max_runs: PositiveInt = 500
     """Runs that one orchestrator drives at once. One tenant gets nine tenths of them at most."""
     max_threads: PositiveInt = 40
@@ -46,6 +48,8 @@ class Limits(Frozen):
     model_seconds: PositiveFloat = 600
     host_seconds: PositiveFloat = 10
     """Time for the permission source, a lookup or an instructions function to answer."""
+    question_seconds: PositiveFloat = omitted(86_400)
+    """Time for the user to answer a question."""
     backoff_seconds: NonNegativeFloat = 1
     """The wait after a model's first failure. It doubles with each further one."""
     max_backoff_seconds: NonNegativeFloat = 120

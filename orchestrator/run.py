@@ -39,8 +39,23 @@ class Call:
     """When its approval request lapses."""
     targets: tuple[Target, ...] = ()
     """The values that had to be known for it to run unasked, each with where it came from."""
+    original_arguments: Mapping[str, Any] | None = None
+    """The requester's own, if an approver changed them."""
+    dry: bool = False
+    """It is of a dry fork, so its tool did not run."""
     files: tuple[File, ...] = ()
     """Those that its result describes."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Question:
+    id: str
+    run_id: str
+    agent: str
+    grant: str
+    text: str
+    """A model wrote it, so show it as text."""
+    expires_at: datetime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +79,11 @@ class Run:
     """The reason given, if this was an administrator's trial run."""
     client: str | None = None
     """The program whose gate this is, if it gave its name."""
+    forked_from: str | None = None
+    dry: bool = False
+    """It is a fork in which no tool runs."""
+    questions: list[Question] = field(default_factory=list, repr=False)
+    """Those that wait for the user's answer."""
     grants: list[Grant] = field(repr=False)
     """One for each agent, the root first."""
     calls: list[Call] = field(repr=False)
@@ -94,12 +114,26 @@ def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent],
         requested_at=moment(request.at),
         trial=request.trial,
         client=request.client,
+        forked_from=request.fork.run if request.fork else None,
+        dry=request.dry,
+        questions=[_question(state, call) for call in state.waiting.values() if call.question is not None],
         grants=[agent.grant for agent in state.agents.values()],
         calls=[shown for call, shown in calls if call.attempts],
         denials=[shown for call, shown in calls if call.denial],
-        pending=[shown for call, shown in calls if call.phase == "waiting"],
+        pending=[shown for call, shown in calls if call.phase == "waiting" and call.question is None],
         unknown=[shown for call, shown in calls if call.unknown],
         events=events,
+    )
+
+
+def _question(state: State, call: CallState) -> Question:
+    return Question(
+        id=call.id,
+        run_id=state.id,
+        agent=call.agent.name,
+        grant=call.agent.grant.id,
+        text=call.question or "",
+        expires_at=moment(call.expires_at or 0),
     )
 
 
@@ -131,6 +165,8 @@ def describe_call(state: State, call: CallState, files: Files | None = None) -> 
         result=call.returned.result if call.returned else None,
         code=_error_code(call),
         targets=call.targets,
+        original_arguments=call.original_arguments,
+        dry=state.request.dry,
         files=files.readable(returned_files) if files else returned_files,
         expires_at=moment(call.expires_at) if call.expires_at else None,
     )

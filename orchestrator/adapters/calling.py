@@ -53,11 +53,11 @@ class Call:
 
     def result(self, reply: Reply) -> Any:
         """The function's own value, which may be an image, if the gate passed all of it on."""
-        if self._returned:
+        if self._returned and reply.edited_arguments is None:
             value, as_json = self._returned
             if as_json == reply.result:
                 return value
-        return reply.result
+        return for_model(reply)
 
     def _key(self) -> str:
         """It covers the arguments, so that edited ones are a new call and inherit no approval."""
@@ -87,6 +87,11 @@ async def log_attempt(call: Call) -> None:
     # A tool that has been granted since is left alone, or it would run without the model hearing of it.
     if all(definition.name != call.name for definition in await call.gate.tools()):
         await call.reply()
+
+
+def for_model(reply: Reply) -> Any:
+    """The result, with word of it if an approver changed the arguments."""
+    return reply.result if reply.edited_arguments is None else reply.content
 
 
 def as_text(result: Any) -> str:

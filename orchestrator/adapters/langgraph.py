@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Unpack
 
 from counterfoil.agents import DefinitionError, ExternalTool, ToolError
 from counterfoil.orchestrator import Gate
-from counterfoil.orchestrator.adapters.calling import Call, as_text
+from counterfoil.orchestrator.adapters.calling import Call, as_text, for_model
 from counterfoil.orchestrator.adapters.declaring import (
     Access,
     definitions_to_show,
@@ -109,10 +109,10 @@ async def _call_through_gate(request: ToolCallRequest, execute: Execute) -> Outp
     if reply.status != "ok":
         return ToolMessage(reply.content, name=asked["name"], tool_call_id=asked["id"], status="error")
     if output is None:  # one of our tools, or a call that had run before
-        return ToolMessage(as_text(reply.result), name=asked["name"], tool_call_id=asked["id"])
+        return ToolMessage(as_text(for_model(reply)), name=asked["name"], tool_call_id=asked["id"])
     message = _message_in(output, asked["id"])
-    if message and message.content != reply.result:
-        message.content = as_text(reply.result)
+    if message and message.content != for_model(reply):
+        message.content = as_text(for_model(reply))
     return output
 
 

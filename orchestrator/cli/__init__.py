@@ -10,6 +10,7 @@ import typer
 from counterfoil.orchestrator.cli import (
     control,
     demo,
+    fork,
     keys,
     log,
     propose,
@@ -30,7 +31,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # a traceback's locals could hold keys
     rich_markup_mode=None,
 )
-for noun in demo, runs, usage, show, replay, propose, control, log, tools, keys, relations, serve, worker:
+for noun in (
+    demo,
+    runs,
+    usage,
+    show,
+    replay,
+    fork,
+    propose,
+    control,
+    log,
+    tools,
+    keys,
+    relations,
+    serve,
+    worker,
+):
     app.add_typer(noun.commands)
 
 

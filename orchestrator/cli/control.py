@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -37,6 +38,7 @@ Grant = Annotated[str, Argument(metavar="[GRANT]", help="As `show` lists it, suc
 Approver = Annotated[str, Option(metavar="USER", help="Who answers. The signing key vouches for it.")]
 By = Annotated[str | None, Option(metavar="USER", help="Who does this. Recorded, not checked.")]
 Reason = Annotated[str, Option(metavar="TEXT", help="Why. Recorded, and the model is told a rejection's.")]
+Changes = Annotated[str | None, Option(metavar="JSON", help='Those to change, such as {"amount": 250}.')]
 After = Annotated[str | None, Option(metavar="RUN/CALL", help="The next page: those after this call.")]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="The most to list. By default all.")]
 
@@ -108,11 +110,36 @@ def _approver(app: Orchestrator, user: str, permissions: list[str] | None, tenan
     return Principal(user, permissions or [], tenant)
 
 
-@commands.command("reject", help="Refuse one waiting call.")
-@commands.command("approve", help="Let one waiting call run.")
+@commands.command()
 @command
-async def answer(
-    context: typer.Context,
+async def approve(
+    run: RunId,
+    call: CallId,
+    by: Approver,
+    permissions: Permissions = None,
+    tenant: Tenant = None,
+    reason: Reason = "",
+    arguments: Changes = None,
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+) -> None:
+    """Let one waiting call run."""
+    from pydantic_core import from_json
+
+    try:
+        changes = None if arguments is None else from_json(arguments)
+    except ValueError as error:
+        raise typer.BadParameter(f"--arguments takes a JSON object, and this is none: {error}.") from None
+    if arguments is not None and (not app or not isinstance(changes, dict)):
+        raise typer.BadParameter("--arguments takes a JSON object, and needs --app to read it.")
+    place = Place(db, keys, app)
+    await _answer(place, run, call, by, permissions, tenant, reason, approved=True, changes=changes)
+
+
+@commands.command()
+@command
+async def reject(
     run: RunId,
     call: CallId,
     by: Approver,
@@ -123,12 +150,28 @@ async def answer(
     keys: KeyFile = None,
     app: App = None,
 ) -> None:
-    approved = context.info_name == "approve"
-    async with application(Place(db, keys, app), write=True) as opened:
+    """Refuse one waiting call."""
+    await _answer(Place(db, keys, app), run, call, by, permissions, tenant, reason, approved=False)
+
+
+async def _answer(
+    place: Place,
+    run: str,
+    call: str,
+    by: str,
+    permissions: list[str] | None,
+    tenant: str | None,
+    reason: str,
+    *,
+    approved: bool,
+    changes: dict[str, Any] | None = None,
+) -> None:
+    app = place.app
+    async with application(place, write=True) as opened:
         waiting = await opened.get(await find_run(log_of(opened), run))
         if tenant is None:
             tenant = waiting.user.tenant if waiting.user else "default"
-        reply = opened.approve if approved else opened.reject
+        reply = partial(opened.approve, arguments=changes) if approved else opened.reject
         try:
             answered = await reply(
                 waiting.id, call, by=_approver(opened, by, permissions, tenant), reason=reason
@@ -138,7 +181,8 @@ async def answer(
                 error.add_note("Without --app, only --permission and the log's own tuples count.")
             raise
     spelled = {pending.id: signature(pending.tool, pending.arguments) for pending in waiting.pending}
-    say(f"{'Approved' if approved else 'Rejected'} {spelled.get(call, call)}.")
+    edit = f", with {compact(changes)}" if changes else ""
+    say(f"{'Approved' if approved else 'Rejected'} {spelled.get(call, call)}{edit}.")
     _say_status(answered, app)
 
 
@@ -202,6 +246,8 @@ async def resume(
             say(f"  {outcome if isinstance(outcome, str) else compact(outcome)}")
         for call in moved.pending:
             say(f"  {call.id} waits for an approval: {signature(call.tool, call.arguments)}")
+        for question in moved.questions:
+            say(f"  {question.id} waits for its user to answer: {question.text}")
         _say_unknown(moved)
     if not runs:
         say("No run is waiting for a driver.")

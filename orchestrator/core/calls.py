@@ -3,7 +3,7 @@
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.denials import deny, interrupt
 from counterfoil.orchestrator.core.facts import Decisions, Facts
-from counterfoil.orchestrator.core.judge import answers_in, judge, judge_approver
+from counterfoil.orchestrator.core.judge import answers_in, judge, judge_answerer, judge_approver
 from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.core.trace import Refusal
 
@@ -27,7 +27,7 @@ def on_timed_out(state: State, event: ev.CallTimedOut, facts: Facts) -> Decision
 
 def on_answered(state: State, event: ev.ApprovalAnswered, facts: Facts) -> Decisions:
     call = state.calls[event.call]
-    if call.phase != "waiting":
+    if call.phase != "waiting" or call.question is not None:
         return
     approval = facts.catalogue.tools[call.tool].approval
     assert approval, "a call whose tool has changed no longer waits"
@@ -41,3 +41,13 @@ def on_answered(state: State, event: ev.ApprovalAnswered, facts: Facts) -> Decis
             "rejected", f"{event.by.id} rejected it{because}", hint=f"it was rejected{because}"
         )
         yield deny(state, call, rejection, facts)
+
+
+def on_question_answered(state: State, event: ev.QuestionAnswered, facts: Facts) -> Decisions:
+    call = state.calls[event.call]
+    if call.phase != "waiting" or call.question is None:
+        return
+    if refusal := judge_answerer(state, event):
+        yield ev.AnswerRefused(call=call.id, reason=refusal.reason, detail=refusal.detail)
+    else:
+        yield ev.AnswerAccepted(call=call.id)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core import calls, lifecycle, outside, turns
+from counterfoil.orchestrator.core import calls, host_checks, lifecycle, outside, turns
 from counterfoil.orchestrator.core.facts import Decisions, Facts
 from counterfoil.orchestrator.core.state import State
 
@@ -16,9 +16,11 @@ _HANDLERS: dict[type[ev.Input], Callable[[State, Any, Facts], Decisions]] = {
     ev.RunCancelled: lifecycle.on_cancelled,
     ev.ModelReplied: turns.on_replied,
     ev.ModelFailed: turns.on_failed,
+    ev.CheckAnswered: host_checks.on_checked,
     ev.CallPrepared: calls.on_prepared,
     ev.CallTimedOut: calls.on_timed_out,
     ev.ApprovalAnswered: calls.on_answered,
+    ev.QuestionAnswered: calls.on_question_answered,
     ev.GateOpened: outside.on_gate_opened,
     ev.ToolsRequested: outside.on_tools_requested,
     ev.CallOpened: outside.on_call_opened,
@@ -40,7 +42,7 @@ def decide(state: State, event: ev.Input, facts: Facts) -> Decisions:
     if handler := _HANDLERS.get(type(event)):
         yield from handler(state, event, facts)
     while state.ready and state.status in ("running", "open"):
-        yield from turns.take_turn(state, next(iter(state.ready.values())), facts)
+        yield from turns.go_on(state, next(iter(state.ready.values())), facts)
     if state.request.gate:
         yield from outside.park_calls(state)
     yield from lifecycle.conclude(state)

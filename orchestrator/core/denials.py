@@ -30,6 +30,8 @@ def _told_to_model(call: CallState, refusal: Refusal, facts: Facts) -> tuple[int
         return 400, f"This {refusal.hidden} is not supported."
     if refusal.reason in _MODEL_FAULTS:
         return 400, refusal.hint
+    if refusal.reason == "question_expired":
+        return 408, refusal.hint
     if call.attempts and not facts.previous.tools[call.tool].read_only:
         return 504, UNKNOWN  # the retry is denied, but the first attempt may have had its effect
     return 403, f"Not allowed: {refusal.hint}." if refusal.hint else "Not allowed."

@@ -11,13 +11,15 @@ from typing import Any
 
 from counterfoil.agents.files import File
 from counterfoil.agents.messages import Message, ToolCall, Usage
+from counterfoil.credentials import Grant
 from counterfoil.credentials.grants import add, amount
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.requests import WITHDRAWN
+from counterfoil.orchestrator.core.conversation import WITHDRAWN, summary_message
 from counterfoil.orchestrator.core.rules import VERSIONS
 from counterfoil.orchestrator.core.state import AgentState, CallState, Job, State
 
 NO_TOOLS = "The sub-agent had no tools, so it could not look up or do anything."
+EDITED = "An approver changed the arguments. The call was made with `edited_arguments`, and not with yours."
 MOST_UNCOLLECTED = 256
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -118,20 +120,35 @@ def _grant_issued(event: ev.GrantIssued, state: State) -> None:
         agent.outside = call.outside
         if call.outside:
             _let_go(state, call)
-        prompt = (call.arguments or {})["task"]
+        _prompt(agent, Message(role="user", content=(call.arguments or {})["task"]))
     elif state.request.gate:
         agent = AgentState(event.grant, None, None, None, outside=True)
     else:
         assert state.start
-        agent = AgentState(event.grant, None, None, state.request.instructions)
-        agent.history, agent.turn = state.start.history, state.start.turn
-        prompt = state.request.prompt
+        agent = _first_agent(event.grant, state.request, state.start)
     state.agents[event.grant.id] = agent
     if event.grant.expires_at is not None:
         state.expiring[event.grant.id] = agent
     if not agent.outside:
-        _say(agent, Message(role="user", content=prompt, files=() if event.call else state.request.files))
         _make_ready(state, agent)
+
+
+def _first_agent(grant: Grant, request: ev.RunRequested, start: ev.RunStarted) -> AgentState:
+    agent = AgentState(grant, None, None, request.instructions, history=start.history, turn=start.turn)
+    for message in request.history:
+        _say(agent, message)
+    _prompt(agent, Message(role="user", content=request.prompt, files=request.files))
+    if request.fork:
+        agent.turn += request.fork.turn
+        for message in request.fork.progress:
+            _say(agent, message)
+    return agent
+
+
+def _prompt(agent: AgentState, message: Message) -> None:
+    if not agent.outside:
+        _say(agent, message)
+        agent.unchecked.append(message)
 
 
 @_evolve.register
@@ -155,11 +172,15 @@ def _model_requested(event: ev.ModelRequested, state: State) -> None:
 def _model_replied(event: ev.ModelReplied, state: State) -> None:
     agent, reply = state.agents[event.grant], event.reply
     _assign(state, agent, None)
+    agent.failures.clear()
+    _charge_tokens(state, agent, reply.usage)
+    if event.summary:
+        _say(agent, summary_message(event.summary.text, event.summary.keeps))
+        _make_ready(state, agent)
+        return
     agent.turn += 1
     agent.replies += 1
-    agent.failures = 0
     agent.output = reply.text if event.output is None else event.output
-    _charge_tokens(state, agent, reply.usage)
     # The id depends on nothing that races, and a model's own may repeat.
     agent.awaited = [
         open_call(state, agent, f"{event.grant}-{agent.turn}-{number}", asked.name, asked.arguments)
@@ -178,10 +199,33 @@ def _model_replied(event: ev.ModelReplied, state: State) -> None:
 @_evolve.register
 def _model_failed(event: ev.ModelFailed, state: State) -> None:
     agent = state.agents[event.grant]
-    agent.failures += 1
+    agent.failures.append(event)
     if event.usage:
         _charge_tokens(state, agent, event.usage)
     _assign(state, agent, None)
+
+
+@_evolve.register
+def _model_switched(event: ev.ModelSwitched, state: State) -> None:
+    state.agents[event.grant].model = event.model
+
+
+@_evolve.register
+def _check_requested(event: ev.CheckRequested, state: State) -> None:
+    agent = state.agents[event.grant]
+    state.ready.pop(event.grant, None)
+    agent.checking, agent.is_checked = event.subject, True
+    agent.requests += 1
+    _assign(state, agent, Job("check", event.grant, agent.requests))
+
+
+@_evolve.register
+def _check_answered(event: ev.CheckAnswered, state: State) -> None:
+    agent = state.agents[event.grant]
+    _assign(state, agent, None)
+    if event.outcome == "passed" and agent.checking == "prompt":
+        agent.checking, agent.unchecked = None, []
+        _make_ready(state, agent)
 
 
 @_evolve.register
@@ -194,6 +238,7 @@ def _model_postponed(event: ev.ModelPostponed, state: State) -> None:
 def _output_rejected(event: ev.OutputRejected, state: State) -> None:
     agent = state.agents[event.grant]
     agent.corrections += 1
+    agent.checking = None
     _say(agent, Message(role="user", content=event.message, correction=True))
     _make_ready(state, agent)
 
@@ -280,10 +325,40 @@ def _approval_refused(event: ev.ApprovalRefused, state: State) -> None:
 def _approval_granted(event: ev.ApprovalGranted, state: State) -> None:
     call = state.waiting.pop(event.call)
     call.approved = True
+    if call.answer and call.answer.edit:
+        call.original_arguments, call.arguments, call.targets = call.arguments, call.answer.edit.arguments, ()
     _queue(state, call)
     if state.request.gate:  # its caller has as long to come back as its approver had
         call.expires_at = state.now + (call.expires_at or 0) - call.at
         state.approved[call.id] = call
+
+
+@_evolve.register
+def _question_asked(event: ev.QuestionAsked, state: State) -> None:
+    call = state.waiting[event.call] = state.calls[event.call]
+    call.phase, call.expires_at = "waiting", event.expires_at
+    call.question = (call.arguments or {})["question"]
+    _assign(state, call, None)
+
+
+@_evolve.register
+def _question_answered(event: ev.QuestionAnswered, state: State) -> None:
+    state.calls[event.call].user_answer = state.seq, event
+
+
+@_evolve.register
+def _answer_refused(event: ev.AnswerRefused, state: State) -> None:
+    state.calls[event.call].user_answer = None
+
+
+@_evolve.register
+def _answer_accepted(event: ev.AnswerAccepted, state: State) -> None:
+    call = state.waiting[event.call]
+    assert call.user_answer
+    seq, answer = call.user_answer
+    state.prompts.append((seq, ev.UserPrompted(prompt=answer.text, own_words=answer.own_words)))
+    call.agent.unchecked.append(Message(role="user", content=answer.text, files=answer.files))
+    _settle(state, call, None, None, answer.text, answer.files)
 
 
 @_evolve.register
@@ -430,6 +505,8 @@ def _settle(
         outcome = {"status": "ERROR", "code": code, "message": message}
     elif state.rules.explains_no_tools and _was_given_no_tools(call):
         outcome["warning"] = NO_TOOLS
+    if call.original_arguments is not None:
+        outcome |= {"note": EDITED, "edited_arguments": call.arguments}
     made_by_child = call.child.made if call.child else ()
     call.phase = "settled"
     call.result = Message(

@@ -1,11 +1,12 @@
 """The whole authorization rule. Live runs, what-if and explanations all ask it, so they can't disagree."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from counterfoil.agents.specs import DELEGATE, ApprovalSpec
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core import checks, delegation, offers, quotas
+from counterfoil.orchestrator.core import checks, delegation, offers, questions, quotas
 from counterfoil.orchestrator.core.checks import Case
 from counterfoil.orchestrator.core.denials import deny, objects_of
 from counterfoil.orchestrator.core.facts import Answers, Facts
@@ -23,6 +24,7 @@ class Verdict(NamedTuple):
 def judge(state: State, call: CallState, facts: Facts, answers: Answers | None = None) -> Verdict:
     """Judge a call as it opens, before any user code sees it, and again with `answers` before each start."""
     case = Case(state, facts, call.agent, call.tool, call, answers or Answers())
+    is_question = questions.is_question(facts.catalogue, call.tool)
     on_opening: Rule[Case] = [("offer", offers.was_offered), ("size", checks.small_enough)]
     rule = [
         *on_opening,
@@ -37,6 +39,8 @@ def judge(state: State, call: CallState, facts: Facts, answers: Answers | None =
             ("room", delegation.room_for_agent),
             ("scope", delegation.narrows_parent),
         ]
+    elif is_question:
+        rule += [("asks", questions.may_ask)]
     else:
         rule += [
             ("tool", checks.tool_exists),
@@ -56,6 +60,9 @@ def judge(state: State, call: CallState, facts: Facts, answers: Answers | None =
         return Verdict(None, trace)
     if case.child_grant:
         return Verdict(ev.GrantIssued(grant=case.child_grant, call=call.id), trace)
+    if is_question:
+        expires_at = state.now + facts.catalogue.limits.question_seconds
+        return Verdict(ev.QuestionAsked(call=call.id, expires_at=expires_at), trace)
     if approval := checks.approval_needed(case):
         expires_at = state.now + approval.expires_seconds
         return Verdict(ev.ApprovalRequested(call=call.id, expires_at=expires_at, targets=case.targets), trace)
@@ -78,19 +85,19 @@ def answers_in(state: State, event: ev.CallPrepared) -> Answers:
 def judge_entry(state: State, facts: Facts, lookups: ev.Lookups) -> Trace:
     """Whether the user may start this run."""
     entry = facts.catalogue.agents[state.request.agent]
-    questions: list[Question] = []
+    asked: list[Question] = []
     rule: Rule[State] = [
         ("trial", checks.trial_permitted),
         ("permission", lambda state: checks.agent_permission(state, entry)),
-        ("relation", lambda state: checks.agent_relations(state, entry, facts, lookups, questions)),
+        ("relation", lambda state: checks.agent_relations(state, entry, facts, lookups, asked)),
     ]
-    return apply(rule, state, questions)
+    return apply(rule, state, asked)
 
 
 def judge_approver(state: State, answer: ev.ApprovalAnswered, approval: ApprovalSpec, facts: Facts) -> Trace:
     """Whether the one who gave this answer may give it."""
-    arguments = state.calls[answer.call].arguments or {}
-    questions: list[Question] = []
+    call, edit = state.calls[answer.call], answer.edit
+    asked: list[Question] = []
 
     def same_tenant(by: Principal) -> Refusal | None:
         return None if by.tenant == state.tenant else Refusal("tenant", f"{by.id} is of another tenant")
@@ -106,7 +113,34 @@ def judge_approver(state: State, answer: ev.ApprovalAnswered, approval: Approval
         return checks.lacking(by, approval.permission, host_answered=not answer.unanswered)
 
     def related(by: Principal) -> Refusal | None:
-        return unrelated(state, facts, by, approval.requires, arguments, answer.lookups, questions)
+        """To what the call names, both before and after an edit."""
+        refusal = unrelated(state, facts, by, approval.requires, call.arguments or {}, answer.lookups, asked)
+        if refusal or not edit or edit.arguments is None:
+            return refusal
+        return unrelated(state, facts, by, approval.requires, edit.arguments, edit.approver_lookups, asked)
 
     rule = [("tenant", same_tenant), ("self", someone_else), ("permission", permitted), ("relation", related)]
-    return apply(rule, answer.by, questions)
+    if edit:
+        rule.append(("edit", lambda by: _edit_refusal(state, call, edit, facts)))
+    return apply(rule, answer.by, asked)
+
+
+def _edit_refusal(state: State, call: CallState, edit: ev.Edit, facts: Facts) -> Refusal | None:
+    """So that a bad edit leaves the call waiting. A good one is judged again when the call starts."""
+    answers = Answers(
+        token_valid=True,
+        host_answered=not edit.unanswered,
+        lookups=edit.lookups,
+        agent_lookups=edit.agent_lookups,
+    )
+    edited = replace(call, arguments=edit.arguments, approved=True)
+    refusal = judge(state, edited, facts, answers).trace.refusal
+    return refusal and refusal._replace(detail=f"the edited call would be denied: {refusal.detail}")
+
+
+def judge_answerer(state: State, answer: ev.QuestionAnswered) -> Refusal | None:
+    """An answer counts as the user's own words, so nobody else may give it."""
+    user, by = state.request.user, answer.by
+    if user and (by.id, by.tenant) == (user.id, user.tenant):
+        return None
+    return Refusal("other_user", "only the run's own user can answer its questions")

@@ -14,6 +14,9 @@ from counterfoil.orchestrator.core.state import ROOT, State
 from counterfoil.orchestrator.core.trace import Refusal
 from counterfoil.orchestrator.core.turns import stop
 
+_UNAPPROVED = Refusal("approval_expired", "nobody approved it in time", hint="nobody approved it in time")
+_UNANSWERED = Refusal("question_expired", "the user gave no answer", hint="The user gave no answer in time.")
+
 
 def on_requested(state: State, event: ev.Input, facts: Facts) -> Decisions:
     name = state.request.agent
@@ -62,11 +65,11 @@ def apply_changed_code(state: State, facts: Facts, *, driver_lost: bool) -> Deci
 def _has_changed(state: State, tool: str, facts: Facts) -> bool:
     before, now = facts.previous.tools.get(tool), facts.catalogue.tools.get(tool)
     if before and now and before != now and state.rules.ignores_wording:
-        return _bearing_on_calls(before) != _bearing_on_calls(now)
+        return bearing_on_calls(before) != bearing_on_calls(now)
     return before != now
 
 
-def _bearing_on_calls(tool: ToolSpec) -> ToolSpec:
+def bearing_on_calls(tool: ToolSpec) -> ToolSpec:
     """A tool's types, access and flags, without its wording and without what it returns."""
     parameters = deepcopy(tool.parameters)
     for schema in nested(parameters):
@@ -77,7 +80,7 @@ def _bearing_on_calls(tool: ToolSpec) -> ToolSpec:
 
 
 def on_blocked(state: State, event: ev.SessionBlocked, facts: Facts) -> Decisions:
-    message = f"Run {event.by} of this session waits for an approval."
+    message = f"Run {event.by} of this session waits for an approval or an answer."
     yield ev.RunEnded(status="failed", reason="session_busy", message=message)
 
 
@@ -102,8 +105,7 @@ def expire(state: State, facts: Facts) -> Decisions:
             yield from stop(state, agent, "expired", "The grant expired.", facts)
     for call in tuple(state.waiting.values()):
         if (call.expires_at or 0) <= state.now:
-            rule = "nobody approved it in time"
-            yield deny(state, call, Refusal("approval_expired", rule, hint=rule), facts)
+            yield deny(state, call, _UNAPPROVED if call.question is None else _UNANSWERED, facts)
     for call in tuple(state.approved.values()):
         if (call.expires_at or 0) <= state.now:
             rule = "it was approved, and not repeated in time"

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from counterfoil.agents.specs import DELEGATE
+from counterfoil.agents.specs import ASK, DELEGATE
 from counterfoil.credentials import Grant
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core import checks
 from counterfoil.orchestrator.core.checks import Case, agent_refusal
 from counterfoil.orchestrator.core.delegation import widest_child, within_own_scope
 from counterfoil.orchestrator.core.facts import Facts
+from counterfoil.orchestrator.core.questions import may_ask
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.core.trace import Refusal
 
@@ -26,6 +27,10 @@ def offer(
     held = facts.catalogue.own_tools[agent.name].intersection(agent.grant.tools)
     tools = tuple(name for name in sorted(held) if not unusable(Case(state, facts, agent, name)))
     return tools, _sub_agents(state, agent, facts)
+
+
+def offers_questions(state: State, agent: AgentState, facts: Facts) -> bool:
+    return facts.catalogue.agents[agent.name].asks and not why_hidden(state, agent, ASK, facts)
 
 
 def unusable(case: Case) -> Refusal | None:
@@ -94,7 +99,9 @@ def was_offered(case: Case) -> Refusal | None:
 def _lists(offered: ev.ToolsOffered | None, name: str) -> bool:
     if offered is None:
         return False
-    return bool(offered.delegates) if name == DELEGATE else name in offered.tools
+    if name == DELEGATE:
+        return bool(offered.delegates)
+    return name in offered.tools or (name == ASK and offered.asks)
 
 
 def sub_agent_allowed(case: Case) -> Refusal | None:
@@ -123,6 +130,8 @@ def why_hidden(state: State, agent: AgentState, name: str, facts: Facts) -> Refu
         if not agent.grant.depth:
             return Refusal("depth", f"grant {agent.grant.id} can't be passed on")
         return checks.agents_allowed(case)
+    if name == ASK and catalogue.agents[agent.name].asks:
+        return may_ask(case) or checks.agents_allowed(case)
     if name not in catalogue.tools:
         return Refusal("unknown_tool", "no tool has this name")
     if name not in catalogue.own_tools[agent.name]:

@@ -38,7 +38,15 @@ class AgentState:
     """The calls of its model's latest reply, until they all have results."""
     requests: int = 0
     replies: int = 0
-    failures: int = 0
+    failures: list[ev.ModelFailed] = field(default_factory=list)
+    """Since its last reply."""
+    model: int = 0
+    """Which of its models is in use."""
+    unchecked: list[Message] = field(default_factory=list)
+    """Its prompt and the user's answers, until the host's checks have passed them."""
+    checking: Literal["prompt", "answer"] | None = None
+    is_checked: bool = False
+    """Its user may see only the answer that the host's checks pass."""
     corrections: int = 0
     calls_spent: int = 0
     tokens_spent: int = 0
@@ -71,6 +79,8 @@ class CallState:
     at: float
     phase: Literal["queued", "waiting", "running", "settled"] = "queued"
     arguments: Mapping[str, Any] | None = None
+    original_arguments: Mapping[str, Any] | None = None
+    """The requester's own, once an approver's have taken their place."""
     instructions: str | None = None
     objects: tuple[str, ...] = ()
     targets: tuple[ev.Target, ...] = ()
@@ -81,6 +91,10 @@ class CallState:
     expires_at: float | None = None
     answer: ev.ApprovalAnswered | None = None
     approved: bool = False
+    question: str | None = None
+    """If the call has put one to the user."""
+    user_answer: tuple[int, ev.QuestionAnswered] | None = None
+    """With its event's position."""
     child: AgentState | None = None
     denial: ev.CallDenied | None = None
     returned: ev.CallReturned | None = None
@@ -134,7 +148,7 @@ class CallState:
 class Job(NamedTuple):
     """Something that a driver should be doing. A job that has left the state never comes back."""
 
-    kind: Literal["think", "wait", "call"]
+    kind: Literal["think", "wait", "check", "call"]
     subject: str
     serial: int
     seconds: float = 0
@@ -168,6 +182,7 @@ class State:
     expiring: dict[str, AgentState] = field(default_factory=dict)
     """Live agents whose grants expire."""
     waiting: dict[str, CallState] = field(default_factory=dict)
+    """For an approval, or for the answer to a question."""
     withheld: frozenset[str] = frozenset()
     """The permissions that the host has stopped confirming. None of them comes back in this run."""
     revision_hash: str = ""
@@ -181,7 +196,7 @@ class State:
     usage: Usage = _NO_USAGE
     ending: ev.RunEnded | None = None
     prompts: list[tuple[int, ev.UserPrompted]] = field(default_factory=list)
-    """A gate's later ones, each with its event's position."""
+    """A gate's later ones, and the answers to questions, each with its event's position."""
     opened_calls: int = 0
     """By a gate's outside agents."""
     keys: dict[tuple[str, str], CallState] = field(default_factory=dict)

@@ -4,12 +4,23 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.calls import on_opened
 from counterfoil.orchestrator.core.denials import deny, interrupt
 from counterfoil.orchestrator.core.facts import Decisions, Facts
-from counterfoil.orchestrator.core.offers import offer
+from counterfoil.orchestrator.core.offers import offer, offers_questions
 from counterfoil.orchestrator.core.quotas import out_of_tokens
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.core.trace import Refusal
+from counterfoil.orchestrator.limits import Limits
 
-_LOST_AUTHORITY = {"revoked", "expired", "cancelled", "budget", "quota"}
+_LOST_AUTHORITY = {"revoked", "expired", "cancelled", "budget", "quota", "check_refused"}
+
+
+def go_on(state: State, agent: AgentState, facts: Facts) -> Decisions:
+    """An agent is ready. Any check of the host's that is due comes before its next turn."""
+    if agent.checking == "answer":  # the last driver's check is lost
+        yield ev.CheckRequested(grant=agent.grant.id, subject="answer")
+    elif agent.unchecked and facts.catalogue.agents[agent.name].checks:
+        yield ev.CheckRequested(grant=agent.grant.id, subject="prompt")
+    else:
+        yield from take_turn(state, agent, facts)
 
 
 def take_turn(state: State, agent: AgentState, facts: Facts) -> Decisions:
@@ -28,8 +39,9 @@ def take_turn(state: State, agent: AgentState, facts: Facts) -> Decisions:
 
 def filter_tools(state: State, agent: AgentState, facts: Facts) -> Decisions:
     tools, delegates = offer(state, agent, facts)
-    if not agent.offer or (agent.offer.tools, agent.offer.delegates) != (tools, delegates):
-        yield ev.ToolsOffered(grant=agent.grant.id, tools=tools, delegates=delegates)
+    asks, last = offers_questions(state, agent, facts), agent.offer
+    if not last or (last.tools, last.delegates, last.asks) != (tools, delegates, asks):
+        yield ev.ToolsOffered(grant=agent.grant.id, tools=tools, delegates=delegates, asks=asks)
 
 
 def _has_spent_its_tokens(agent: AgentState) -> bool:
@@ -38,7 +50,7 @@ def _has_spent_its_tokens(agent: AgentState) -> bool:
 
 def on_replied(state: State, event: ev.ModelReplied, facts: Facts) -> Decisions:
     agent, reply = state.agents[event.grant], event.reply
-    if agent.ending:
+    if agent.ending or event.summary:
         return
     if reply.stop == "refusal":
         message = f"{agent.name}'s model refused to answer."
@@ -53,13 +65,22 @@ def on_replied(state: State, event: ev.ModelReplied, facts: Facts) -> Decisions:
     elif reply.stop == "length":
         message = f"{agent.name}'s answer was cut off at the model's length limit."
         yield from stop(state, agent, "truncated", message, facts)
-    elif event.problem is None:
-        yield ev.AgentEnded(grant=event.grant)
-    elif agent.corrections < facts.catalogue.limits.max_corrections:
-        yield ev.OutputRejected(grant=event.grant, message=event.problem)
+    elif event.problem is not None:
+        yield from send_back(state, agent, event.problem, facts)
+    elif facts.catalogue.agents[agent.name].checks:
+        yield ev.CheckRequested(grant=event.grant, subject="answer")
     else:
-        message = f"{agent.name} gave no valid answer: {event.problem}"
-        yield from stop(state, agent, "invalid_output", message, facts)
+        yield ev.AgentEnded(grant=event.grant)
+
+
+def send_back(
+    state: State, agent: AgentState, problem: str, facts: Facts, *, unusable_prompt: bool = False
+) -> Decisions:
+    if agent.corrections < facts.catalogue.limits.max_corrections:
+        yield ev.OutputRejected(grant=agent.grant.id, message=problem)
+    else:
+        message = f"{agent.name} gave no valid answer: {problem}"
+        yield from stop(state, agent, "invalid_output", message, facts, unusable_prompt=unusable_prompt)
 
 
 def _unusable_reply(event: ev.ModelReplied, facts: Facts) -> Refusal | None:
@@ -75,20 +96,33 @@ def _unusable_reply(event: ev.ModelReplied, facts: Facts) -> Refusal | None:
 
 
 def on_failed(state: State, event: ev.ModelFailed, facts: Facts) -> Decisions:
-    agent, limits = state.agents[event.grant], facts.catalogue.limits
+    """An agent's models are tried in turn. It backs off, or gives up, only when they have all failed."""
+    agent = state.agents[event.grant]
     if agent.ending:
         return
-    backoff = min(limits.backoff_seconds * 2 ** min(agent.failures - 1, 30), limits.max_backoff_seconds)
-    seconds = max(backoff, event.retry_after or 0)
-    attempts_left = agent.failures < limits.max_model_attempts
-    if event.retryable and attempts_left and seconds <= limits.max_backoff_seconds:
-        yield ev.ModelPostponed(grant=event.grant, seconds=seconds)
-    else:
+    models = facts.catalogue.agents[agent.name].models
+    rounds, tried_since = divmod(len(agent.failures), models)
+    last_round = agent.failures[-models:]
+    seconds = 0.0 if tried_since else _seconds_to_next_round(last_round, rounds, facts.catalogue.limits)
+    if seconds is None:
         # The cause is for the operator: a parent's model hears only that it failed.
         cause = "." if agent.parent else f": {event.error}"
         message = f"{agent.name}'s model failed{cause}"
-        unusable = event.too_long or event.file_refused
+        unusable = any(failure.too_long or failure.file_refused for failure in last_round)
         yield from stop(state, agent, "model_error", message, facts, unusable_prompt=unusable)
+        return
+    if models > 1:
+        yield ev.ModelSwitched(grant=event.grant, model=(agent.model + 1) % models)
+    yield ev.ModelPostponed(grant=event.grant, seconds=seconds)
+
+
+def _seconds_to_next_round(last_round: list[ev.ModelFailed], rounds: int, limits: Limits) -> float | None:
+    """None if there is to be none."""
+    backoff = min(limits.backoff_seconds * 2.0 ** min(rounds - 1, 30), limits.max_backoff_seconds)
+    waits = [max(backoff, failure.retry_after or 0) for failure in last_round if failure.retryable]
+    if waits and rounds < limits.max_model_attempts and min(waits) <= limits.max_backoff_seconds:
+        return min(waits)
+    return None
 
 
 def stop(

@@ -36,11 +36,10 @@ def files_stream(request: RunRequested) -> str:
 
 def files_in(event: Event) -> tuple[File, ...]:
     """Those that this event brought into its run, by themselves or in messages."""
-    found: list[File] = []
-    for value in vars(event).values():
-        for item in value if isinstance(value, tuple) else ():
-            found += item.files if isinstance(item, Message) else [item] if isinstance(item, File) else []
-    return tuple(found)
+    messages: tuple[Message, ...] = ()
+    if isinstance(event, RunRequested):
+        messages = event.history + (event.fork.progress if event.fork else ())
+    return (*(file for message in messages for file in message.files), *getattr(event, "files", ()))
 
 
 async def read_file(store: db.Store, stream: str, file: File) -> bytes:

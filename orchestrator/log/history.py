@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from counterfoil import store as db
 from counterfoil.agents.messages import Message
+from counterfoil.agents.specs import AgentSpec
+from counterfoil.orchestrator.core.conversation import usable
 from counterfoil.orchestrator.core.evolve import message_json
-from counterfoil.orchestrator.core.requests import usable
 from counterfoil.orchestrator.core.state import ROOT, State
 from counterfoil.orchestrator.log.copies import (
     LEAST_MESSAGES,
@@ -82,13 +83,14 @@ class Histories:
         earlier, root = self._forget(after), state.agents.get(ROOT)
         self._keep([*earlier.parts, _part(state, lines)], root.turn if root else earlier.turn)
 
-    async def before(self, state: State, most: int | None) -> History:
-        """The history that a run starts from. The runs before it must have ended."""
+    async def before(self, state: State, agent: AgentSpec | None) -> History:
+        """As much as the agent needs of the history that its run starts from. That must have ended."""
         request = state.request
+        most, to_summary = (agent.max_history, bool(agent.max_history_tokens)) if agent else (0, False)
         if not (request.after and request.user and request.session):
             return History()
         copies = Copies(self._log.streams, session_stream(request.user, request.session))
-        reader = _Reader(self._log, most, self._by_last_run, copies)
+        reader = _Reader(self._log, most, self._by_last_run, copies, to_summary=to_summary)
         try:
             history = await reader.read(request.after)
             parts = reader.parts
@@ -99,7 +101,7 @@ class Histories:
             if error.stream != copies.stream:
                 raise
             notices.warning("Reading a session's history from its runs, and not from its copies. %s", error)
-            reader = _Reader(self._log, most)
+            reader = _Reader(self._log, most, to_summary=to_summary)
             history, parts = await reader.read(request.after), reader.parts
         for run_id in reader.recalled:
             self._forget(run_id)
@@ -147,6 +149,8 @@ class Histories:
 class _Reader:
     """Goes back through a session until it has `most` messages that can be sent, or with None to its start.
 
+    With `to_summary`, it stops once it has the newest summary and the messages which that one keeps.
+
     It takes each part from memory, or else from a copy, or else from its run. The hash and the turn always
     come from a run, and each copy has to fit between the hashes of its neighbours.
     """
@@ -159,7 +163,9 @@ class _Reader:
         copies: Copies | None = None,
         *,
         trusted: bool = True,
+        to_summary: bool = False,
     ) -> None:
+        self._to_summary = to_summary
         self._log, self._most, self._memory, self._copies = log, most, memory, copies
         self._trusted, self._pacer = trusted, Pacer(asyncio.Lock())
         self._known: dict[str, Part] = {}
@@ -181,7 +187,11 @@ class _Reader:
                 self._check_fit(part.end_hash, needed_hash if said else part.end_hash)
                 digest, needed_hash = digest or part.end_hash, part.start_hash
                 said.append(await self._messages(part))
-                sendable += len(usable(said[-1]))
+                for message in reversed(usable(said[-1])):
+                    if message.keeps is None:
+                        sendable += 1
+                    elif self._to_summary and self._most is None:
+                        self._most = sendable + message.keeps
                 if self._most is not None and sendable >= self._most:
                     break
         else:

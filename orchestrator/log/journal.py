@@ -170,7 +170,7 @@ class Journal:
             decisions.append(decision)
             if isinstance(decision, ev.CallAllowed) and facts.catalogue.shared_quotas:
                 call = self.state.calls[decision.call]
-                if call.attempts == 1:
+                if call.attempts == 1 and not self.state.request.dry:
                     self._bill.add_call(facts.catalogue, call)
         return decisions
 

@@ -45,6 +45,16 @@ def parse(raw: str, max_nesting: int) -> dict[str, Any]:
     return sent
 
 
+def freeze_question(sent: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(sent.get("question"), str) or not sent["question"].strip():
+        raise bad_arguments(["'question': give it as text"])
+    if others := sent.keys() - {"question"}:
+        raise bad_arguments(
+            [f"{name!r}: leave it out, and put it in the question" for name in sorted(others)[:9]]
+        )
+    return sent
+
+
 def freeze_delegation(sent: dict[str, Any]) -> dict[str, Any]:
     for name in ("agent", "task"):
         if not isinstance(sent.get(name), str) or not sent[name].strip():

@@ -60,7 +60,7 @@ async def approval_request(services: Services, run_id: str, call_id: str, by: Pr
     except NotFound:
         raise missing from None
     state, call = journal.state, journal.state.calls.get(call_id)
-    if state.tenant != by.tenant or call is None or call.expires_at is None:
+    if state.tenant != by.tenant or call is None or call.expires_at is None or call.question is not None:
         raise missing
     catalogue, prompt = await _when_asked(journal, call_id)
     tool = (await services.log.catalogue(catalogue)).tools[call.tool]

@@ -1,9 +1,9 @@
 """Listing the calls that wait for an approval, and answering them."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from itertools import starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from counterfoil.agents.specs import ApprovalSpec
@@ -20,6 +20,7 @@ from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.operations.edits import read_edit
 from counterfoil.orchestrator.operations.search import checked_limit, passing_over_damage, run_stream
 from counterfoil.orchestrator.run import Call, describe_call
 from counterfoil.orchestrator.runtime import asking, commands
@@ -38,7 +39,14 @@ class Waiting(NamedTuple):
 
 
 async def answer(
-    services: Services, run_id: str, call_id: str, by: Principal, *, approved: bool, reason: str
+    services: Services,
+    run_id: str,
+    call_id: str,
+    by: Principal,
+    *,
+    approved: bool,
+    reason: str,
+    changes: Mapping[str, Any] | None = None,
 ) -> Journal:
     journal = await Journal.load(services.log, run_id)
     if by.tenant != journal.state.tenant:
@@ -53,7 +61,15 @@ async def answer(
             "reason": commands.checked_reason(reason),
             "unanswered": held is None,
         }
-        return given.model_copy(update=details)
+        given = given.model_copy(update=details)
+        if changes is None:
+            return given
+        # No validator or lookup runs for someone who may not answer. Their edit is logged without arguments,
+        # so that it is refused even if they gain the right just now.
+        edit: ev.Edit | None = ev.Edit(arguments=None)
+        if await _passes(journal, call, given):
+            edit = await read_edit(services, journal, call, changes, given.by)
+        return given.model_copy(update={"edit": edit})
 
     for decision in await commands.append(journal, make):
         if isinstance(decision, ev.ApprovalRefused):
@@ -65,8 +81,8 @@ async def answer(
 
 def _still_waiting(state: State, call_id: str, now: float) -> CallState:
     call = state.calls.get(call_id)
-    if call is None or call.expires_at is None:
-        waiting = ", ".join(state.waiting) or "none"
+    if call is None or call.expires_at is None or call.question is not None:
+        waiting = ", ".join(_requests(state)) or "none"
         raise NotFound(f"Run {state.id} has no approval request {call_id}. Those that wait: {waiting}.")
     if call.phase == "waiting" and call.expires_at > now:
         return call
@@ -75,6 +91,19 @@ def _still_waiting(state: State, call_id: str, now: float) -> CallState:
     if call.answer:
         raise Conflict(f"Request {call_id} was already answered, by {call.answer.by.id}.")
     raise Conflict(f"Request {call_id} no longer waits: {call.denial.detail if call.denial else 'it ended'}")
+
+
+def _requests(state: State) -> dict[str, CallState]:
+    """The calls that wait for an approver, and not for the user's answer."""
+    return {id: call for id, call in state.waiting.items() if call.question is None}
+
+
+async def _passes(journal: Journal, call: CallState, given: ev.ApprovalAnswered) -> bool:
+    """Whether the judge would take this answer now."""
+    graph = journal.tenant.graph.at(await journal.tenant.refresh(trusted=False))
+    facts = Facts(journal.catalogue, graph, journal.catalogue)
+    state = replace(journal.state, now=journal.now(), rules=TODAY)
+    return judge_approver(state, given, _rule(journal, call), facts).refusal is None
 
 
 def _expired(call_id: str) -> Gone:
@@ -160,11 +189,7 @@ class _Approver:
 
     async def may_answer(self, journal: Journal, call: CallState) -> bool:
         by = await self._in_tenant(journal.state.tenant, journal.catalogue)
-        given = await _answer_of(self._services, journal, call, by)
-        graph = journal.tenant.graph.at(await journal.tenant.refresh(trusted=False))
-        facts = Facts(journal.catalogue, graph, journal.catalogue)
-        state = replace(journal.state, now=journal.now(), rules=TODAY)
-        return judge_approver(state, given, _rule(journal, call), facts).refusal is None
+        return await _passes(journal, call, await _answer_of(self._services, journal, call, by))
 
     async def might_meet(self, demands: list[_Demand]) -> bool:
         """False only where the judge would refuse every one. It spares reading runs, and allows nothing."""
@@ -228,12 +253,13 @@ async def _unexpired_requests(
             journal = await Journal.load(log, run_id, trusted=False)
         if journal is None or tenant not in (None, journal.state.tenant):  # the index is not signed
             continue
-        known[info.name] = journal.head, [_demand(journal, call) for call in journal.state.waiting.values()]
+        requests = {} if journal.state.request.dry else _requests(journal.state)  # a rehearsal asks nobody
+        known[info.name] = journal.head, [_demand(journal, call) for call in requests.values()]
         call_ids = list(journal.state.calls)
         if run_id == last_run and last_call in call_ids:
             call_ids = call_ids[call_ids.index(last_call) + 1 :]
         for call_id in call_ids:
-            call = journal.state.waiting.get(call_id)
+            call = requests.get(call_id)
             if call and (call.expires_at or 0) > journal.now():
                 yield journal, call
 

@@ -1,14 +1,18 @@
 """A user's own sessions, and what was said in them. Nothing here is too private for that user's browser."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from itertools import zip_longest
 from typing import Literal
 
 from counterfoil.agents import File
+from counterfoil.agents.messages import Message
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.conversation import is_prompt
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, Status
 from counterfoil.orchestrator.errors import BadRequest, Gone, NotFound
@@ -18,17 +22,19 @@ from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.journal import Journal, checked_id
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import paced
-from counterfoil.orchestrator.log.records import RUNS, session_stream
+from counterfoil.orchestrator.log.records import RUNS, SessionJoined, session_stream
 from counterfoil.orchestrator.operations.search import Query, checked_limit, passing_over_damage, run_ids
+from counterfoil.orchestrator.runtime.updates import checked_answer, is_shown
 
 PREVIEW_CHARACTERS = 200
+Role = Literal["user", "assistant"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Said:
     """One message of a transcript."""
 
-    role: Literal["user", "assistant"]
+    role: Role
     text: str
     files: tuple[File, ...] = ()
     run_id: str
@@ -37,6 +43,8 @@ class Said:
     at: datetime
     cursor: str
     """`watch(run_id, after=cursor)` yields what followed this message."""
+    question_id: str | None = None
+    """On a question that an agent asked, and on its answer."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,39 +61,81 @@ class Session:
 
 
 async def transcript(log: Log, session: str, user: Principal, before: str | None, limit: int) -> list[Said]:
-    """Each run names the one before it under its seal, so only the page's own runs are read."""
+    """Each run names the one before it under its seal, so a page reads only its own and one more."""
     _require_user(user)
     checked_limit(limit)
     if not isinstance(session, str):
         raise BadRequest(f"Give the session's name as text, not a {type(session).__name__}.")
-    if before is None:
-        run_id = await _latest_run(log, user, session)
-    else:
-        run_id = (await _own_request(log, before, user, session)).after
     runs: list[list[Said]] = []
     with suppress(Gone):  # the session was erased just now, as a whole
-        while run_id and len(runs) < limit:
-            journal = await Journal.load(log, run_id, trusted=False)
-            runs.append(await _said(journal))
-            run_id = journal.state.request.after
+        if before is not None:
+            found = await _run_before(log, await _own_request(log, before, user, session))
+        elif run_id := await _latest_run(log, user, session):
+            found = await _whole_run(log, run_id)
+        else:
+            return []
+        while found and len(runs) < limit:
+            journal, last_event = found
+            request = journal.state.request
+            found = await _run_before(log, request)
+            said = await _said(journal, last_event, has_original=bool(request.fork and found))
+            runs += [said] if said else []
         return [said for run in reversed(runs) for said in run]
     return []
 
 
-async def _said(journal: Journal) -> list[Said]:
-    state, files, found = journal.state, Files(journal.log, journal.state.request), list[Said]()
-    async for seq, event in paced(enumerate(journal.events, 1)):
-        said = partial(Said, run_id=state.id, status=state.status, cursor=str(seq))
-        if isinstance(event, ev.RunRequested):
-            attached = files.readable(event.files)
-            found.append(said(role="user", text=event.prompt, files=attached, at=moment(event.at)))
-        elif isinstance(event, ev.ModelReplied) and _is_for_the_user(event):
-            found.append(said(role="assistant", text=event.reply.text, at=moment(event.at)))
+async def _whole_run(log: Log, run_id: str) -> tuple[Journal, int]:
+    journal = await Journal.load(log, run_id, trusted=False)
+    return journal, len(journal.events)
+
+
+async def _run_before(log: Log, request: ev.RunRequested) -> tuple[Journal, int] | None:
+    """With the position of its last event that counts. A fork leads on into its original's session."""
+    if request.after:
+        return await _whole_run(log, request.after)
+    if request.fork:
+        with suppress(Gone):
+            return await Journal.load(log, request.fork.run, trusted=False), request.fork.at
+    return None
+
+
+async def _said(journal: Journal, last_event: int, *, has_original: bool) -> list[Said]:
+    """With `has_original`, what a fork copied is left to the runs that it came from."""
+    state, request = journal.state, journal.state.request
+    files, at, found = Files(journal.log, request), moment(request.at), list[Said]()
+
+    def say(seq: int, role: Role, text: str, attached: Sequence[File] = (), id: str | None = None) -> None:
+        said = partial(Said, run_id=state.id, status=state.status, at=at, cursor=str(seq), question_id=id)
+        found.append(said(role=role, text=text, files=files.readable(attached)))
+
+    for role, message in () if has_original else _spoken(request.history):
+        say(0, role, message.content, message.files)
+    async for seq in paced(range(1, last_event + 1)):
+        event = journal.events[seq - 1]
+        at = moment(event.at) if isinstance(event, ev.Input) else at
+        match event:
+            case ev.RunRequested() if not (has_original and event.fork and event.fork.progress):
+                say(seq, "user", event.prompt, event.files)
+            case ev.ModelReplied() if event.grant == ROOT and event.problem is None:
+                if event.reply.text and is_shown(event, state):
+                    say(seq, "assistant", event.reply.text)
+            case ev.AgentEnded() if event.grant == ROOT and (text := checked_answer(event, state)):
+                say(seq, "assistant", text)
+            case ev.QuestionAsked():
+                say(seq, "assistant", state.calls[event.call].question or "", id=event.call)
+            case ev.AnswerAccepted() if given := state.calls[event.call].user_answer:
+                say(seq, "user", given[1].text, given[1].files, event.call)
     return found
 
 
-def _is_for_the_user(event: ev.ModelReplied) -> bool:
-    return event.grant == ROOT and bool(event.reply.text) and event.problem is None
+def _spoken(history: Sequence[Message]) -> Iterator[tuple[Role, Message]]:
+    """The prompts, and the answers that were not sent back."""
+    for message, following in zip_longest(history, history[1:]):
+        was_sent_back = following is not None and following.correction and following.keeps is None
+        if is_prompt(message):
+            yield "user", message
+        elif message.role == "assistant" and message.content and not message.calls and not was_sent_back:
+            yield "assistant", message
 
 
 async def sessions(log: Log, user: Principal, before: str | None, limit: int) -> list[Session]:
@@ -141,9 +191,18 @@ async def _own_request(log: Log, run_id: str, user: Principal, session: str | No
     with suppress(NotFound, Gone):
         request = (await Journal.load(log, checked_id(run_id), trusted=False)).state.request
         is_own = request.user is not None and (request.user.id, request.user.tenant) == (user.id, user.tenant)
-        if is_own and session in (None, request.session):
+        if is_own and (session in (None, request.session) or await _began_as_fork(log, user, session or "")):
             return request
     raise NotFound("before= names no run of this list. Give a `run_id` from the page that you have.")
+
+
+async def _began_as_fork(log: Log, user: Principal, session: str) -> bool:
+    """Then its transcript goes on into another of the user's sessions. A tombstone may come first."""
+    for record in (await log.store.read(session_stream(user, session), limit=2)).records:
+        if isinstance(event := decode(record.body), SessionJoined):
+            request = await _unchecked_request(log, event.run)
+            return request is not None and request.fork is not None
+    return False
 
 
 def _require_user(user: Principal) -> None:

@@ -22,13 +22,14 @@ _VERDICTS = {
     ev.GrantIssued.type: "allowed",
     ev.CallDenied.type: "denied",
     ev.ApprovalRequested.type: "needs approval",
+    ev.QuestionAsked.type: "allowed",
     ev.ApprovalGranted.type: "approved",
     ev.ApprovalRefused.type: "answer refused",
 }
 _UNAPPROVED = ("rejected", "approval_expired")
 _OVERTAKEN = (
     *_UNAPPROVED,
-    *("revoked", "cancelled", "expired", "finished", "agent_changed", "tool_changed"),
+    *("revoked", "cancelled", "expired", "finished", "agent_changed", "tool_changed", "question_expired"),
     *("refusal", "truncated", "limit"),  # of the reply that held the call
 )
 """The reasons for which a call can be denied without being judged."""

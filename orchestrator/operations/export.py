@@ -23,9 +23,9 @@ from counterfoil.agents.messages import Frozen, Message
 from counterfoil.credentials import BadSignature, CredentialsError, Keys, UnknownKey
 from counterfoil.credentials.model import omitted
 from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.core.conversation import usable
 from counterfoil.orchestrator.core.evolve import extend_history
 from counterfoil.orchestrator.core.related import moment
-from counterfoil.orchestrator.core.requests import usable
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, LogError, NotFound
 from counterfoil.orchestrator.log.codec import decode
 from counterfoil.orchestrator.log.files import files_in, files_stream, read_file

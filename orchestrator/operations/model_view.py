@@ -35,11 +35,11 @@ class ModelView:
 def model_view(walk: Walk, agent: AgentState) -> ModelView:
     state, catalogue, history = walk.state, walk.facts.catalogue, walk.recording.earlier
     messages = history.messages if isinstance(history, History) else ()
-    request = model_request(state, agent, catalogue, messages, definitions(state, agent, catalogue))
+    request, _ = model_request(state, agent, catalogue, messages, definitions(state, agent, catalogue))
     return ModelView(
         request=request,
         hidden=hidden_from(state, agent, walk.facts),
-        earlier=len(request.messages) - len(agent.messages),
+        earlier=max(0, len(request.messages) - len(agent.messages)),
         missing=None if agent.parent or isinstance(history, History) else str(history),
     )
 

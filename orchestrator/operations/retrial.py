@@ -19,11 +19,12 @@ from counterfoil.orchestrator.core.evolve import evolve
 from counterfoil.orchestrator.core.facts import Answers, FilterAnswers
 from counterfoil.orchestrator.core.judge import judge, judge_approver, judge_entry
 from counterfoil.orchestrator.core.outside import open_outside_call
+from counterfoil.orchestrator.core.questions import is_question
 from counterfoil.orchestrator.core.quotas import counting, covers
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState
 from counterfoil.orchestrator.core.trace import Refusal
 from counterfoil.orchestrator.core.turns import filter_tools, on_replied, take_turn
-from counterfoil.orchestrator.log.sent import freeze_delegation, parse
+from counterfoil.orchestrator.log.sent import freeze_delegation, freeze_question, parse
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.orchestrator.quota import Quota
@@ -47,6 +48,7 @@ class Judged(NamedTuple):
 
 
 ALLOWED, WAITS = Outcome("allowed"), Outcome("approval")
+_EDIT_LOOKUPS = ("lookups", "approver_lookups")
 
 
 def _outcome(decision: ev.Decision | Refusal | None) -> Outcome:
@@ -132,6 +134,8 @@ class Retrial:
                     )
                 case ev.ApprovalGranted() | ev.ApprovalRefused() | ev.CallDenied(reason="rejected"):
                     yield self._answer(state.calls[event.call], event)
+                case ev.QuestionAsked():
+                    yield self._call(state.calls[event.call], event)
                 case ev.CallAllowed() | ev.CallDenied() | ev.ApprovalRequested() | ev.GrantIssued():
                     yield self._call(state.calls[event.call or ""], event)
 
@@ -228,9 +232,8 @@ class Retrial:
         on_its_merits = (
             not prepared.unanswered if prepared else isinstance(cause, ev.ModelReplied | ev.CallOpened)
         )
-        if (
-            not on_its_merits or call.agent.ending or before.reason in ("expired", "token")
-        ):  # no change could have saved it
+        beyond_saving = before.reason in ("expired", "question_expired", "token")
+        if not on_its_merits or call.agent.ending or beyond_saving:
             return Judged(call, arguments, before, before)
         derived: list[ev.Decision | None] = []
 
@@ -266,7 +269,8 @@ class Retrial:
     def _answers(self, call: CallState, prepared: ev.CallPrepared | None) -> Answers:
         """As recorded, less the changes. A call that was never prepared is assumed to have had a token."""
         recorded, changed = prepared or ev.CallPrepared(call=call.id), self._changes.lookups
-        keeps_arguments = prepared and not self._changes.code
+        # An approver's arguments are logged only as they were coerced, so they are not coerced again.
+        keeps_arguments = prepared and (not self._changes.code or call.original_arguments is not None)
         return Answers(
             problem=recorded.problem if keeps_arguments else self._coerce(call),
             token_valid=True,
@@ -283,6 +287,8 @@ class Retrial:
             sent = parse(call.raw, max_nesting)
             if call.tool == DELEGATE:
                 call.arguments = freeze_delegation(sent)
+            elif is_question(self.walk.facts.catalogue, call.tool):
+                call.arguments = freeze_question(sent)
             else:
                 call.arguments = code.toolkit.tools[call.tool].freeze(sent, max_nesting) if code else sent
         except Exception as error:  # a tool's own validator may raise anything, and the call is then denied
@@ -304,7 +310,7 @@ class Retrial:
         """The log has a user's or a tenant's spending only for what a quota counted then."""
         catalogue = self.walk.facts.catalogue
         then = self.walk.recording.catalogues[self._state.catalogue].shared_quotas
-        calls = [] if call.tool == DELEGATE else counting(catalogue, call)
+        calls = counting(catalogue, call) if call.tool in catalogue.tools else []
         tokens = [q for q in catalogue.quotas if q.max_tokens is not None and covers(q, call.agent)]
         for quota in (*calls, *tokens):
             counted = {bound for old in then.get(quota.counter, ()) for bound in _bounds(old)}
@@ -313,7 +319,8 @@ class Retrial:
         return None
 
     def _unsearched(self, decision: ev.Decision | None, prepared: ev.CallPrepared | None) -> Outcome | None:
-        if not isinstance(decision, ev.ApprovalRequested) or not self._state.request.after:
+        request = self._state.request
+        if not isinstance(decision, ev.ApprovalRequested) or not (request.after or request.fork):
             return None
         searched = {(target.kind, target.value) for target in prepared.earlier_targets} if prepared else set()
         for target in decision.targets:
@@ -325,6 +332,8 @@ class Retrial:
     def _needed(self, call: CallState) -> list[str | None]:
         """The permissions without which a call that passed would not have."""
         catalogue, arguments, offer = self.walk.facts.catalogue, call.arguments or {}, call.agent.offer
+        if is_question(catalogue, call.tool):
+            return []
         if call.tool != DELEGATE:
             return [catalogue.tools[call.tool].permission]
         named = [
@@ -358,6 +367,9 @@ class Retrial:
         unasked = asked and asked.permission != rule.permission  # the log keeps only the one that mattered
         by = self._changes.user(answer.by, self._known, [rule.permission] if unasked else [])
         changed = answer.model_copy(update={"by": by, "lookups": self._changes.lookups(answer.lookups)})
+        if edit := answer.edit:
+            lookups = {name: self._changes.lookups(getattr(edit, name)) for name in _EDIT_LOOKUPS}
+            changed = changed.model_copy(update={"edit": edit.model_copy(update=lookups)})
         after = self._ask(lambda: judge_approver(state, changed, rule, facts).refusal, before)
         if (call.expires_at or 0) <= state.now:
             after = Outcome("denied", "approval_expired", "the answer comes too late")

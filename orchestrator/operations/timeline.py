@@ -47,6 +47,8 @@ def line_for_user(walk: Walk, event: ev.Event) -> Line:
     match event:
         case ev.RunRequested() | ev.UserPrompted() | ev.RunEnded(status="completed"):
             return whole
+        case ev.QuestionAsked() | ev.QuestionAnswered():
+            return whole
         case ev.ApprovalAnswered() | ev.RunCancelled() | ev.GrantRevoked() | ev.RunWaiting():
             return whole
         case ev.GrantIssued():
@@ -112,11 +114,22 @@ def _of_call(event: ev.Event, call: CallState) -> tuple[Tone, str, str] | None:
             return "waiting", "needs approval", shown
         case ev.ApprovalAnswered():
             answer = "approves" if event.approved else "rejects"
-            return "plain", "answer", f"{event.by.id} {answer} {call.tool}{_because(event.reason)}"
+            what = call.tool
+            if event.edit and event.edit.arguments is not None:
+                answer, what = "edits and approves", signature(call.tool, event.edit.arguments)
+            return "plain", "answer", f"{event.by.id} {answer} {what}{_because(event.reason)}"
         case ev.ApprovalGranted():
             return "allowed", "approved", spelled(call)
-        case ev.ApprovalRefused():
+        case ev.ApprovalRefused() | ev.AnswerRefused():
             return "waiting", "answer refused", f"{event.reason}: {event.detail}"
+        case ev.QuestionAsked():
+            return "waiting", "asks the user", call.question or ""
+        case ev.QuestionAnswered():
+            return (
+                "plain",
+                "user answers",
+                " ".join([f"{event.by.id}:", *map(file_in_words, event.files), event.text]),
+            )
     return None
 
 
@@ -128,9 +141,21 @@ def _of_agent(event: ev.Event) -> tuple[Tone, str, str] | None:
             return "routine", "token", f"for {event.claims.aud}, as {' → '.join(event.claims.agents)}"
         case ev.ToolsOffered():
             names = [*event.tools, *(f"agent {name}" for name in event.delegates)]
+            names += ["questions to the user"] if event.asks else []
             return "quiet", "offered", ", ".join(names) or "nothing"
         case ev.ModelRequested():
             return "quiet", "model asked", ""
+        case ev.ModelReplied() if event.summary:
+            return "model", "summarized", event.summary.text
+        case ev.ModelSwitched():
+            return "waiting", "model fallback", f"to model {event.model + 1} of its list"
+        case ev.CheckRequested():
+            return "routine", "check due", f"of the {event.subject}"
+        case ev.CheckAnswered(outcome="passed"):
+            return "quiet", "checks passed", ""
+        case ev.CheckAnswered():
+            outcome = event.outcome.replace("_", " ")
+            return "denied", "check failed", f"{event.check}: {outcome}{_because(event.message)}"
         case ev.ModelReplied(reply=reply):
             calls = f"asks for {', '.join(call.name for call in reply.calls)}" if reply.calls else ""
             stop = {"done": "", "length": "cut off", "refusal": "refused"}[reply.stop]
@@ -153,7 +178,8 @@ def _of_agent(event: ev.Event) -> tuple[Tone, str, str] | None:
 def _of_run(event: ev.Event, state: State) -> tuple[Tone, str, str]:
     match event:
         case ev.RunRequested():
-            return "plain", "requested", " ".join([*map(file_in_words, event.files), event.prompt])
+            title = "requested" if not event.fork else "forked dry" if event.dry else "forked"
+            return "plain", title, " ".join([*map(file_in_words, event.files), event.prompt])
         case ev.UserPrompted():
             return "plain", "prompted", " ".join([*map(file_in_words, event.files), event.prompt])
         case ev.GateOpened():
@@ -169,7 +195,7 @@ def _of_run(event: ev.Event, state: State) -> tuple[Tone, str, str]:
         case ev.RunPaused():
             return "waiting", "paused", "its caller went away" if event.abandoned else ""
         case ev.RunWaiting():
-            return "waiting", "waiting", f"for {count(len(state.waiting), 'approval')}"
+            return "waiting", "waiting", _awaited(state)
         case ev.RunCancelled():
             return "failed", "cancelled", f"by {event.by or 'the host'}{_because(event.reason)}"
         case ev.SessionBlocked():
@@ -182,6 +208,12 @@ def _of_run(event: ev.Event, state: State) -> tuple[Tone, str, str]:
             tone: Tone = "denied" if event.reason == "forbidden" else "failed"
             return tone, event.status, f"{event.reason}: {event.message}"
     return "routine", event.type.replace(".", " "), ""
+
+
+def _awaited(state: State) -> str:
+    questions = sum(call.question is not None for call in state.waiting.values())
+    numbers = {"approval": len(state.waiting) - questions, "answer": questions}
+    return f"for {' and '.join(count(number, noun) for noun, number in numbers.items() if number)}"
 
 
 def _because(reason: str) -> str:
@@ -199,6 +231,8 @@ def summary(state: State) -> dict[str, Any]:
         "agent": request.agent,
         "trial": request.trial,
         "client": request.client,
+        "forked_from": request.fork and request.fork.run,
+        "dry": request.dry,
         "status": state.status,
         "reason": state.ending and state.ending.reason,
         "error": state.ending and state.ending.message,
@@ -206,7 +240,7 @@ def summary(state: State) -> dict[str, Any]:
         "output": state.agents[ROOT].output if state.status == "completed" and ROOT in state.agents else None,
         "calls": sum(call.attempts > 0 for call in calls),
         "denials": sum(call.denial is not None for call in calls),
-        "pending": len(state.waiting),
+        "pending": sum(call.question is None for call in state.waiting.values()),
         "unknown": sum(call.unknown for call in calls),
     }
 

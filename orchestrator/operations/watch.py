@@ -14,7 +14,7 @@ from counterfoil.orchestrator.log.journal import Journal, checked_id
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.live import KINDS, Kind, LiveRun
-from counterfoil.orchestrator.runtime.updates import Update, updates
+from counterfoil.orchestrator.runtime.updates import Update, is_shown, updates
 
 _PART = r"-(g[0-9]{1,9})\.(text|reasoning)\.([0-9]{1,10})\.([0-9a-f]{1,8})"
 _CURSOR = re.compile(rf"([0-9]{{1,18}})(?:{_PART})*")
@@ -89,7 +89,7 @@ class Place:
                 yield from self._piece(state, job.subject, kind, text.read())
 
     def pass_event(self, event: ev.Event, state: State) -> Iterator[Update]:
-        if isinstance(event, ev.ModelReplied):
+        if isinstance(event, ev.ModelReplied) and is_shown(event, state):
             yield from self._rest_of_reply(event, state)
         if isinstance(event, ev.ModelRequested):  # a new driver asks again, with no failure in the log
             yield from self._take_back(state, event.grant)

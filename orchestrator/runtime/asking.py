@@ -1,6 +1,7 @@
 """What the host is asked about a request, a call or an approver. Its answers go into the core's inputs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from counterfoil.orchestrator.core import checks, known
 from counterfoil.orchestrator.core.checks import TRIAL_PERMISSION, Case
 from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.state import CallState, State
+from counterfoil.orchestrator.errors import Gone
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.runtime.services import Services
@@ -69,7 +71,8 @@ async def about_call(
     if isinstance(target, ToolSpec):
         if _has_lookup(state, target) and _passes_without_graph(state, catalogue, call, arguments):
             fields["lookups"] = await look_up("tool", target.name, target.requires, arguments)
-        if state.request.after and target.approval and target.approval.known and not call.approved:
+        has_past = state.request.after or state.request.fork
+        if has_past and target.approval and target.approval.known and not call.approved:
             fields["earlier_targets"] = await _search_session(services.log, catalogue, state, call, arguments)
     elif target and not checks.agent_permission(state, target):
         if _has_lookup(state, target):
@@ -140,31 +143,47 @@ async def _search_session(
     here = known.sources(state, catalogue)
     unknown = {target: need for target, need in wanted if not here.vouching(target, need)}
     found = {target: target for target in unknown}
-    run_id = state.request.after
-    while unknown and run_id:
-        earlier = (await Journal.load(log, run_id)).state
+    request = state.request
+    while unknown and (before := await _run_before(log, request)):
+        earlier, last_event = before
         there = known.sources(earlier, catalogue)
         for number, (target, need) in enumerate(list(unknown.items())):
             seen = there.vouching(target, need)
-            if seen:
-                del unknown[target]
-            elif number < known.MOST_TRACED:
+            if not seen and number < known.MOST_TRACED:
                 seen = there.first_appearance(target)
-            if seen:
-                found[target] = seen.model_copy(update={"run": run_id})
-        run_id = earlier.request.after
+            if seen and (seen.event or 0) <= last_event:
+                found[target] = seen.model_copy(update={"run": earlier.id})
+                if seen.known:
+                    del unknown[target]
+        request = earlier.request
     return tuple(found.values())
 
 
+async def _run_before(log: Log, request: ev.RunRequested) -> tuple[State, int] | None:
+    """The run that this one's conversation continues, and the position of its last event that counts."""
+    if request.after:
+        state = (await Journal.load(log, request.after)).state
+        return state, state.seq
+    if request.fork:
+        with suppress(Gone):  # a fork outlives the erasure of its original, which then vouches for nothing
+            return (await Journal.load(log, request.fork.run)).state, request.fork.at
+    return None
+
+
 async def about_approver(
-    services: Services, catalogue: Catalogue, state: State, call: CallState, by: Principal | None
+    services: Services,
+    catalogue: Catalogue,
+    state: State,
+    call: CallState,
+    by: Principal | None,
+    edited: Mapping[str, Any] | None = None,
 ) -> ev.Lookups:
     """The host's tuples on an approver, if today's code asks for the same relations as the run's."""
     approval = catalogue.tools[call.tool].approval
     today = services.catalogue.tools.get(call.tool)
     if not (approval and today and today.approval and today.approval.requires == approval.requires):
         return {}
-    arguments = call.arguments or {}
+    arguments = (call.arguments or {}) if edited is None else edited
     return await _look_up(services, state.request, by, "approval", call.tool, approval.requires, arguments)
 
 

@@ -16,12 +16,14 @@ from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.tools import Tool
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.denials import UNKNOWN
+from counterfoil.orchestrator.core.questions import is_question
 from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.log.codec import storable
 from counterfoil.orchestrator.log.files import Files
-from counterfoil.orchestrator.log.sent import freeze_delegation, parse
+from counterfoil.orchestrator.log.sent import freeze_delegation, freeze_question, parse
 from counterfoil.orchestrator.runtime import asking
+from counterfoil.orchestrator.runtime.dry_runs import RecordedResults
 from counterfoil.orchestrator.runtime.host import is_ours, logger, report
 from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.wallet import CallTokens, Wallet
@@ -37,6 +39,7 @@ class Calling:
         self._services, self._host, self._toolkit = services, services.host, services.toolkit
         self._catalogue, self._limits = access.catalogue, access.catalogue.limits
         self._redact, self._threads = access.keys.redact, services.tool_threads
+        self._recorded = RecordedResults(services.log)
         self.body_of: Callable[[CallState], Tool | None] = lambda call: None
         """In a gate: the tool with its caller's function in it."""
 
@@ -58,11 +61,12 @@ class Calling:
     def _freeze(self, state: State, call: CallState) -> ev.CallPrepared:
         try:
             sent = parse(call.raw, self._limits.max_nesting)
-            frozen = (
-                freeze_delegation(sent)
-                if call.tool == DELEGATE
-                else self._toolkit.tools[call.tool].freeze(sent, self._limits.max_nesting)
-            )
+            if call.tool == DELEGATE:
+                frozen = freeze_delegation(sent)
+            elif is_question(self._catalogue, call.tool):
+                frozen = freeze_question(sent)
+            else:
+                frozen = self._toolkit.tools[call.tool].freeze(sent, self._limits.max_nesting)
             return storable(ev.CallPrepared(call=call.id, arguments=frozen), self._redact)
         except ToolError as error:
             problem = str(error.message)
@@ -73,6 +77,9 @@ class Calling:
 
     async def execute(self, state: State, call: CallState) -> ev.Input:
         """Only after the decision to allow it is durable."""
+        if state.request.dry:
+            recorded = await self._recorded.result_for(state, call)
+            return await self._save_files(state, call, recorded) if recorded.files else recorded
         tool = self.body_of(call) or self._toolkit.tools[call.tool]
         tokens = CallTokens(self._wallet, call, self._access)
         if tool.blocking and not self._threads.has_room(call.tool):

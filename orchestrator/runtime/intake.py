@@ -5,12 +5,13 @@ import json
 import re
 import secrets
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 from weakref import WeakValueDictionary
 
 from counterfoil import store as db
 from counterfoil.agents.context import CURRENT
 from counterfoil.agents.files import File
+from counterfoil.agents.messages import Message
 from counterfoil.agents.values import nests_deeper
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import events as ev
@@ -23,12 +24,22 @@ from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.advice import Advice
 from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
-from counterfoil.orchestrator.runtime.prompts import Prompt, read_prompt, take_files
+from counterfoil.orchestrator.runtime.imported import Imported, read_history, take_history_files
+from counterfoil.orchestrator.runtime.prompts import Prompt, PromptText, read_prompt, take_files
 from counterfoil.orchestrator.runtime.telemetry import spans_for
 from counterfoil.orchestrator.runtime.updates import Listener
 
 _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 MAX_SESSION_CHARACTERS = 256
+
+
+class Forked(NamedTuple):
+    """What a fork takes from its original. The files in it are readable."""
+
+    fork: ev.Fork
+    history: tuple[Message, ...]
+    prompt: PromptText | None
+    """None if the fork has a new one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +54,8 @@ class RunRequest:
     context: Any = None
     run_id: str | None = None
     trial: str | None = None
+    history: Imported | None = None
+    forked: Forked | None = None
 
 
 def outside_tools(action: str) -> None:
@@ -76,7 +89,9 @@ class Intake(Generic[D]):
         self, request: ev.RunRequested, listener: Listener | None, *, chosen_id: bool
     ) -> tuple[str, D | None]:
         files = await take_files(request.files, self._services.catalogue.limits)
+        request, earlier_files = await take_history_files(request, self._services.catalogue.limits)
         request = await self._completed(request.model_copy(update={"files": files}))
+        files += earlier_files
         # Once the append has begun it may land, so it runs to its end even if the caller leaves.
         task = self._dispatcher.spawn(self._record(request, files, listener, chosen_id=chosen_id))
         try:
@@ -110,7 +125,10 @@ class Intake(Generic[D]):
             raise BadRequest("scope= takes a Scope(...).")
         if asked.scope is not None:
             self._services.toolkit.check_scope(asked.scope)
-        prompt, own_words, files = read_prompt(asked.prompt)
+        fork, history, kept_prompt = asked.forked or (None, (), None)
+        prompt, own_words, files = kept_prompt or read_prompt(asked.prompt)
+        if asked.history is not None:
+            history = read_history(asked.history, limits.max_history_bytes)
         try:
             context = json.dumps(asked.context, allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
@@ -140,6 +158,8 @@ class Intake(Generic[D]):
             scope=asked.scope,
             context=json.loads(context),
             trial=asked.trial,
+            history=history,
+            fork=fork,
         )
 
     async def _completed(self, request: ev.RunRequested) -> ev.RunRequested:
@@ -216,4 +236,6 @@ def _identity(request: ev.RunRequested) -> object:
         request.scope,
         request.trial,
         request.gate,
+        request.history,
+        request.fork,
     )

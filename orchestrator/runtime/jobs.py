@@ -16,6 +16,7 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import CallState, Job, State
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.runtime.calling import Calling
+from counterfoil.orchestrator.runtime.host_checks import run_checks
 from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.telemetry import Spans
 from counterfoil.orchestrator.runtime.thinking import Thinking
@@ -65,8 +66,8 @@ class Jobs:
         new = [job for job in state.jobs if job not in self._tasks and kind in (None, job.kind)]
         new = list(filter(only, new)) if only else new
         for job in new:
-            work = {"think": self._think, "wait": self._wait, "call": self._call}[job.kind]
-            self._spawn(job, work, job, state)
+            work = {"think": self._think, "wait": self._wait, "check": self._check, "call": self._call}
+            self._spawn(job, work[job.kind], job, state)
         return bool(new)
 
     def run_allowed_calls(self) -> None:
@@ -124,6 +125,9 @@ class Jobs:
     async def _think(self, job: Job, state: State) -> ev.Input:
         agent = state.agents[job.subject]
         return await self._thinking.think(state, agent, self._publisher.emitter(agent), self._spans)
+
+    async def _check(self, job: Job, state: State) -> ev.Input:
+        return await run_checks(self._services, self._access, state, state.agents[job.subject])
 
     async def _wait(self, job: Job, state: State) -> ev.Input:
         await anyio.sleep(job.seconds * random.uniform(1, 1.25))  # so that runs don't all come back at once

@@ -52,7 +52,9 @@ class Services:
         limits = self.catalogue.limits
         threads = partial(Threads, limits.max_threads, limits.max_abandoned_threads)
         sync_tools = [tool for tool in self.toolkit.tools.values() if tool.blocking]
-        instructed = [agent for agent in self.catalogue.agents.values() if agent.instructions is None]
+        instructed = [
+            each for each in self.catalogue.agents.values() if each.instructions is None or each.checks
+        ]
         self.tool_threads = threads(one_function=len(sync_tools) == 1)
         self.instruction_threads = threads(one_function=len(instructed) == 1)
 
@@ -61,18 +63,18 @@ class Services:
         self.instruction_threads.close()
 
     async def instruct(self, agent: str, user: Principal | None, context: Any) -> str:
+        return await self.toolkit.agents[agent].instruct(user, context, partial(self.in_thread, agent))
+
+    async def in_thread(self, agent: str, work: Callable[[], Any]) -> Any:
+        """For an agent's own sync functions: its instructions and its checks."""
         threads = self.instruction_threads
-
-        async def in_thread(work: Callable[[], Any]) -> Any:
-            async with threads.slot(agent):
-                if not threads.has_room(agent):
-                    raise CounterfoilError(
-                        f"The instructions of {agent} were not asked for: too many earlier calls still hang "
-                        "(Limits.max_abandoned_threads). Give what the function waits for a timeout."
-                    )
-                return await threads.run(agent, work)
-
-        return await self.toolkit.agents[agent].instruct(user, context, in_thread)
+        async with threads.slot(agent):
+            if not threads.has_room(agent):
+                raise CounterfoilError(
+                    f"The instructions of {agent}, or its checks, were not run: too many earlier calls still "
+                    "hang (Limits.max_abandoned_threads). Give what the function waits for a timeout."
+                )
+            return await threads.run(agent, work)
 
     async def write_access(self) -> WriteAccess:
         if self._access is None:

@@ -32,10 +32,16 @@ class Sessions:
         after = None
         if last:
             after = last.run
+            if request.history or request.fork:
+                raise Conflict(
+                    f"Session {request.session!r} has begun already, and has a history of its own. "
+                    "Give history= or a fork a new session."
+                )
             if (last.agent, last.scope) != (request.agent, request.scope):
                 raise Conflict(
                     f"Session {request.session!r} began with another agent or scope, and its history may "
-                    "hold what this one must not see. Use another session."
+                    "hold what this one must not see. Use another session. To take along what was said, "
+                    "without the tools' results, give it history=await app.transcript(session, user=user)."
                 )
             with suppress(Gone):  # the session was erased just now, so the append will conflict
                 await self._refuse_if_waiting(after)
@@ -55,7 +61,7 @@ class Sessions:
         if blocker and not state.start:
             return Opening(ev.SessionBlocked(by=blocker))
         agent = self._log.catalogues[catalogue].agents.get(state.request.agent)
-        history = await self.histories.before(state, agent.max_history if agent else 0)
+        history = await self.histories.before(state, agent)
         if state.start:
             return Opening(ev.RunResumed(fence=fence, catalogue=catalogue), history.messages)
         started = ev.RunStarted(fence=fence, catalogue=catalogue, history=history.digest, turn=history.turn)
@@ -68,7 +74,7 @@ class Sessions:
     async def wait_for_turn(self, run_id: str | None) -> str | None:
         """See a run and those ahead of it to their ends, carrying on any whose driver died.
 
-        Gives one that waits for an approval, which blocks the session.
+        Gives one that waits for a person, which blocks the session.
         """
         while run_id and self.must_look_ahead(run_id):
             state = (await self._settle(run_id)).state

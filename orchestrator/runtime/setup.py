@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from counterfoil.agents import Agent, DefinitionError, Model, Related
+from counterfoil.agents import Agent, DefinitionError, Related
+from counterfoil.agents.agent import Models
 from counterfoil.agents.toolkit import Toolkit, open_toolkit
 from counterfoil.credentials import Keys
 from counterfoil.orchestrator.catalogue import Catalogue
@@ -42,7 +43,7 @@ class Setup:
     keys: Keys | str | os.PathLike[str] | None
     issuer: str
     clock: Clock
-    models: Mapping[str, Model | str] | None
+    models: Mapping[str, Models] | None
     temporal: str | Temporal | None = None
     tracer_provider: Any
     quotas: Sequence[Quota] = ()

@@ -17,6 +17,7 @@ from counterfoil.agents.messages import (
 from counterfoil.agents.metering import Meter, current_meter
 from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.orchestrator import events as ev
+from counterfoil.orchestrator.core.conversation import SUMMARY_HEADING, Overflow, clipped, is_prompt
 from counterfoil.orchestrator.core.requests import definitions, model_request
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.log.codec import storable
@@ -25,6 +26,8 @@ from counterfoil.orchestrator.runtime.attachments import attach
 from counterfoil.orchestrator.runtime.host import is_ours, logger, report
 from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.telemetry import Spans
+
+NO_SUMMARY = "There were earlier messages, which are left out."
 
 
 class Thinking:
@@ -40,29 +43,40 @@ class Thinking:
     async def think(
         self, state: State, agent: AgentState, emit: Emit | None, spans: Spans | None
     ) -> ev.ModelReplied | ev.ModelFailed:
-        request = model_request(state, agent, self._catalogue, self._earlier, self._tools(state, agent))
+        tools = self._tools(state, agent)
+        request, too_many = model_request(state, agent, self._catalogue, self._earlier, tools)
         files, limits = Files(self._log, state.request), self._catalogue.limits
 
         async def ask(request: ModelRequest) -> ev.ModelReplied | ev.ModelFailed:
-            asking = self._ask(state, agent, request, emit)
+            # A summary is not for the user, and an answer that has to be checked is not for them yet.
+            asking = self._ask(
+                state, agent, request, None if too_many or agent.is_checked else emit, too_many
+            )
             return await (spans.chat(agent, request, asking) if spans else asking)
 
         outcome = await ask(sent := attach(request, files, limits))
         # An earlier run's file, which another model took, must not fail every later run of the session.
-        earlier = len(request.messages) - len(agent.messages)
-        is_refused = isinstance(outcome, ev.ModelFailed) and outcome.file_refused
-        if is_refused and any(message.files for message in sent.messages[:earlier]):
-            return await ask(attach(request, files, limits, start=earlier))
+        if isinstance(outcome, ev.ModelFailed) and outcome.file_refused:
+            earlier = _position_of_prompt(request)
+            if any(message.files for message in sent.messages[:earlier]):
+                return await ask(attach(request, files, limits, start=earlier))
         return outcome
 
     async def _ask(
-        self, state: State, agent: AgentState, request: ModelRequest, emit: Emit | None
+        self,
+        state: State,
+        agent: AgentState,
+        request: ModelRequest,
+        emit: Emit | None,
+        too_many: Overflow | None,
     ) -> ev.ModelReplied | ev.ModelFailed:
         grant, limits = agent.grant.id, self._catalogue.limits
         meter = Meter(limits.max_reply_bytes)
         try:
             async with asyncio.timeout(limits.model_seconds) as deadline:
-                reply = await _metered(self._toolkit.model(agent.name), request, emit, meter)
+                reply = await _metered(self._toolkit.model(agent.name, agent.model), request, emit, meter)
+            if too_many:
+                return storable(_summarized(agent, reply, too_many), self._redact)
             return await self._replied(agent, reply)
         except ModelError as error:
             if not error.retryable:  # such as a missing key: `run` raises nothing, and its output is None
@@ -112,6 +126,22 @@ class Thinking:
             return storable(replied, self._redact)
 
         return await in_thread_if_large(len(reply.text), with_typed_answer)
+
+
+def _position_of_prompt(request: ModelRequest) -> int:
+    """The messages before it are from earlier runs."""
+    return max((at for at, message in enumerate(request.messages) if is_prompt(message)), default=0)
+
+
+def _summarized(agent: AgentState, reply: ModelReply, too_many: Overflow) -> ev.ModelReplied:
+    text = reply.text.strip()
+    if not text or reply.stop == "refusal":  # failing the run would fail every later one of its session too
+        logger.warning("The model of %s gave no summary, so older messages are left out.", agent.name)
+        last = too_many.older[0]
+        text = last.content.removeprefix(SUMMARY_HEADING) if last.keeps else NO_SUMMARY
+    text = clipped(SUMMARY_HEADING + text, too_many.summary_tokens).removeprefix(SUMMARY_HEADING)
+    summary = ev.Summary(text=text, keeps=too_many.keeps)
+    return ev.ModelReplied(grant=agent.grant.id, reply=reply, summary=summary)
 
 
 async def _metered(model: Model, request: ModelRequest, emit: Emit | None, meter: Meter) -> ModelReply:

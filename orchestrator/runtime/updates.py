@@ -13,7 +13,7 @@ from counterfoil.orchestrator.runtime.live import LiveRun
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    type: Literal["text", "reasoning", "retry", "tool_started", "tool_finished", "waiting"]
+    type: Literal["text", "reasoning", "retry", "tool_started", "tool_finished", "waiting", "question"]
     """After `retry`, the text of the agent's unfinished reply is void."""
     agent: str
     grant: str
@@ -81,7 +81,7 @@ def updates(event: ev.Event, state: State, *, streamed: bool = False) -> Iterato
         name = state.agents[event.grant].name
         if isinstance(event, ev.ModelPostponed):
             yield Update("retry", name, event.grant)
-        elif not streamed:
+        elif not streamed and is_shown(event, state):
             if event.reply.reasoning:
                 yield Update("reasoning", name, event.grant, event.reply.reasoning)
             if event.reply.text:
@@ -93,6 +93,21 @@ def updates(event: ev.Event, state: State, *, streamed: bool = False) -> Iterato
         yield _about_call("tool_finished", event.call, state, ok)
     elif isinstance(event, ev.ApprovalRequested):
         yield _about_call("waiting", event.call, state)
+    elif isinstance(event, ev.QuestionAsked):
+        call = state.calls[event.call]
+        yield Update("question", call.agent.name, call.agent.grant.id, call.question or "", call=call.id)
+    elif isinstance(event, ev.AgentEnded) and (text := checked_answer(event, state)):
+        yield Update("text", state.agents[event.grant].name, event.grant, text)
+
+
+def is_shown(event: ev.ModelReplied, state: State) -> bool:
+    """A summary is not for the user, and of an agent with checks only the answer that passed them is."""
+    return not event.summary and not state.agents[event.grant].is_checked
+
+
+def checked_answer(event: ev.AgentEnded, state: State) -> str:
+    agent = state.agents[event.grant]
+    return agent.messages[-1].content if agent.is_checked and event.reason is None else ""
 
 
 def _about_call(

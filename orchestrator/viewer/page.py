@@ -11,7 +11,7 @@ from typing import Any
 
 from counterfoil.agents.messages import Message
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.requests import usable
+from counterfoil.orchestrator.core.conversation import usable
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.log.history import History
 from counterfoil.orchestrator.operations.explain import Why, explain

@@ -151,6 +151,9 @@ def _result(reply: Reply, files: list[types.ContentBlock]) -> types.CallToolResu
     value = reply.result
     result = _text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), is_error=False)
     result.content += files
+    if reply.edited_arguments is not None:
+        note = {name: told for name, told in json.loads(reply.content).items() if name != "result"}
+        result.content.append(types.TextContent(text=json.dumps(note, ensure_ascii=False)))
     if isinstance(value, dict):
         result.structured_content = value
     return result

@@ -510,7 +510,7 @@ def a_malformed_answer_is_taken(real, state, event, facts):
     return real(state, changed(event, problem=None), facts)
 
 
-@breaks("Results", CORE + "requests:_recent")
+@breaks("Results", CORE + "conversation:_recent")
 def history_is_cut_at_a_correction_or_a_result(real, messages, most):
     return messages[-most:] if most else real(messages, most)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -29,6 +30,8 @@ class Reply:
     """The ids to approve: the call's own or, for a delegation, those of its sub-agents' calls."""
     files: tuple[File, ...] = ()
     """Those that the tool returned. `content` only describes them."""
+    edited_arguments: Mapping[str, Any] | None = None
+    """What the call was made with, if an approver changed its arguments. `content` tells the model."""
 
 
 class Outcome(NamedTuple):
@@ -63,6 +66,7 @@ def _reply_to(call: CallState) -> Reply:
         result=told.get("result"),
         code=code,
         files=call.result.files,
+        edited_arguments=None if call.original_arguments is None else call.arguments,
     )
 
 
