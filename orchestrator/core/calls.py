@@ -15,8 +15,12 @@ def on_opened(state: State, call: CallState, facts: Facts) -> Decisions:
 
 def on_prepared(state: State, event: ev.CallPrepared, facts: Facts) -> Decisions:
     call = state.calls[event.call]
-    if call.phase == "queued" and (decision := judge(state, call, facts, answers_in(state, event)).decision):
-        yield decision
+    # A gate checks an allowed call again if it never started, since its verdict's append seemed to fail.
+    is_repeat = call.phase == "running" and state.request.gate
+    if call.phase == "queued" or is_repeat:
+        decision = judge(state, call, facts, answers_in(state, event)).decision
+        if decision and (not is_repeat or isinstance(decision, ev.CallDenied)):
+            yield decision
 
 
 def on_timed_out(state: State, event: ev.CallTimedOut, facts: Facts) -> Decisions:

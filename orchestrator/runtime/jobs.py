@@ -6,7 +6,7 @@ clean-up, which anyio's cancel scopes would interrupt again.
 
 import asyncio
 import random
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Container, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 import anyio
@@ -70,10 +70,10 @@ class Jobs:
             self._spawn(job, work[job.kind], job, state)
         return bool(new)
 
-    def run_allowed_calls(self) -> None:
+    def run_allowed_calls(self, but: Container[Job | None] = ()) -> None:
         """Only once the decisions that allow them are saved."""
-        calls = self._journal.state.calls
-        for job in [job for job in self._awaiting_verdict if calls[job.subject].phase == "running"]:
+        calls, checked = self._journal.state.calls, [job for job in self._awaiting_verdict if job not in but]
+        for job in [job for job in checked if calls[job.subject].phase == "running"]:
             self.executing[job] = calls[job.subject]
             self._awaiting_verdict.pop(job).set_result(calls[job.subject])
 

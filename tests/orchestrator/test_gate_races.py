@@ -174,9 +174,11 @@ async def test_a_caller_that_stops_waiting_for_another_process_leaves_no_task(se
         await calling
 
 
-async def test_a_write_runs_once_though_one_append_is_not_acknowledged_and_the_next_fails(serve, db):
-    paid, failed = [], []
-    asked_again, started, failed_twice = Latch(), asyncio.Event(), asyncio.Event()
+@pytest.mark.parametrize("permission_is_lost", [False, True])
+async def test_a_verdict_that_was_saved_unacknowledged_is_checked_again_before_the_call_starts(
+    serve, db, permission_is_lost
+):
+    paid, failed, asked_again = [], [], Latch()
 
     class Failing(Store):
         async def append(self, *appends):
@@ -185,34 +187,54 @@ async def test_a_write_runs_once_though_one_append_is_not_acknowledged_and_the_n
                 asked_again.released.set()
                 for _ in range(20):
                     await asyncio.sleep(0)
-            elif b"call.prepared" in bodies and len(failed) < 2:
-                failed.append(bodies)
-                if len(failed) == 1:
-                    await super().append(*appends)
-                else:
-                    await started.wait()
-                    failed_twice.set()
-                raise StoreError("The connection broke.")
             await super().append(*appends)
+            if b"call.allowed" in bodies:
+                failed.append(bodies)
+                raise StoreError("The connection broke.")
 
     async def source(user, wanted):
         if failed:
             await asked_again.hold()
-        return wanted
+        return set() if failed and permission_is_lost else wanted
 
     @tool(permission=REFUND)
     async def pay() -> None:
         paid.append("paid")
-        started.set()
-        await failed_twice.wait()
 
     async with serve(Agent("coder", tools=[pay]), store=Failing(db), permission_source=source) as app:
         gate = await app.open(user=Principal("user:ann"))
         with pytest.raises(StoreError):
             await gate.call("pay", key="k")
+        repeating = asyncio.create_task(gate.call("pay", key="k"))
         await asked_again.reached.wait()
         await gate.tools()
-        await failed_twice.wait()
+        reply = await repeating
+        assert (await app.replay(gate.run_id)).identical
+        assert (await app.explain(gate.run_id, reply.id)).reason == (
+            "permission" if permission_is_lost else None
+        )
+    assert (reply.code, paid) == ((504, []) if permission_is_lost else (None, ["paid"]))
+
+
+async def test_a_write_that_has_started_runs_once_though_an_append_fails(serve, store):
+    paid, latch = [], Latch()
+
+    @tool(permission=REFUND)
+    async def pay() -> None:
+        paid.append("paid")
+        await latch.hold()
+
+    async with serve(Agent("coder", tools=[pay]), store=store) as app:
+        gate = await app.open(user=ANN)
+        calling = asyncio.create_task(gate.call("pay", key="k"))
+        await latch.reached.wait()
+        store.refuses = b"tools.requested"
+        for failing in gate.tools(), calling:
+            with pytest.raises(StoreError):
+                await failing
+        store.refuses = None
+        await gate.tools()
+        latch.released.set()
         assert ((await gate.call("pay", key="k")).status, paid) == ("ok", ["paid"])
 
 

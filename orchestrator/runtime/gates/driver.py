@@ -225,7 +225,7 @@ class GateDriver:
             if visit.caller_left and holder not in state.held:
                 del self._visits[holder]
         self._jobs.cancel(keep=lambda job: self._inbox.is_ours(job) or self._jobs.is_allowed_write(job))
-        self._jobs.run_allowed_calls()
+        self._jobs.run_allowed_calls(but=self._inbox.unsaved_checks())
         self._jobs.start(None, self._inbox.is_ours)
 
     def _answer(self, visit: Visit, outcome: "asyncio.Future[Outcome | None]") -> None:

@@ -57,6 +57,9 @@ class GateInbox(Inbox):
         """Forget the host's unsaved answers about calls."""
         self._drafts = [draft for draft in self._drafts if not isinstance(draft.event, ev.CallPrepared)]
 
+    def unsaved_checks(self) -> set[Job | None]:
+        return {draft.job for draft in self._drafts if isinstance(draft.event, ev.CallPrepared)}
+
     def take_dropped_checks(self) -> set[Job | None]:
         """The jobs whose checks were passed over as obsolete. The next conflict may bring such a job back."""
         dropped, self._dropped_checks = self._dropped_checks, set()

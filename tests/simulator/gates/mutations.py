@@ -83,6 +83,11 @@ def a_child_gate_outlives_its_revocation(real, state, event, facts):
     return () if state.agents[event.grant].parent else real(state, event, facts)
 
 
+@breaks("Revoked", RUNTIME + "jobs:Jobs.awaits_verdict")
+def a_call_starts_on_its_verdict_from_before_an_outage(real, jobs, job):
+    return False
+
+
 # Recorded
 
 

@@ -16,6 +16,8 @@ an approved call was allowed; denied: rejected; denied: revoked; denied: finishe
 a gate was opened again with fewer permissions; a gate moved to changed code; a summary was written
 a caller went away; a call was taken from a dead holder; a caller heard that the outcome is unknown
 an append conflicted; append error; lost acknowledgement; crash in tool; a process shut down in good order
+a target was known from the prompt of this run; a target was known from a field in this run
+held: a target from a quoted part; denied: quota per run; denied: quota per user; denied: quota per tenant
 """
 
 
