@@ -47,7 +47,9 @@ class Jobs:
         report: Report,
     ) -> None:
         self._services, self._access, self._journal = services, access, journal
-        self._publisher, self._spans, self._report = publisher, spans, report
+        self._publisher, self._report = publisher, report
+        self.spans_of: Callable[[Job], Spans | None] = lambda job: spans
+        """In a gate, each caller has its own."""
         self.calling = Calling(services, access, wallet)
         self._thinking = Thinking(services, access, ())
         self._tasks: dict[Job | None, asyncio.Task[None]] = {}
@@ -124,7 +126,7 @@ class Jobs:
 
     async def _think(self, job: Job, state: State) -> ev.Input:
         agent = state.agents[job.subject]
-        return await self._thinking.think(state, agent, self._publisher.emitter(agent), self._spans)
+        return await self._thinking.think(state, agent, self._publisher.emitter(agent), self.spans_of(job))
 
     async def _check(self, job: Job, state: State) -> ev.Input:
         return await run_checks(self._services, self._access, state, state.agents[job.subject])
@@ -135,12 +137,12 @@ class Jobs:
 
     async def _call(self, job: Job, state: State) -> ev.Input:
         call = state.calls[job.subject]
-        if self._spans:
-            self._spans.enter(call.agent)
+        if spans := self.spans_of(job):
+            spans.enter(call.agent)
         async with self.calling.slot(call):
             prepared = await self.calling.prepare(state, call)
             allowed = self._awaiting_verdict[job] = asyncio.get_running_loop().create_future()
             self._report(prepared, job)
             call = await allowed  # if it is not allowed, this task is cancelled here
             running = self.calling.execute(self._journal.state, call)
-            return await (self._spans.execute_tool(call, running) if self._spans else running)
+            return await (spans.execute_tool(call, running) if spans else running)

@@ -44,6 +44,11 @@ def fresh_context() -> Context:
 
 
 def spans_for(services: Services, journal: Journal, fence: ev.Fence | None = None) -> "Spans | None":
+    tracer = tracer_of(services)
+    return Spans(tracer, services, journal, fence) if tracer else None
+
+
+def tracer_of(services: Services) -> "Tracer | None":
     """None unless there is a real provider: some frameworks import the API whether or not it is used."""
     if _API not in sys.modules:
         return None
@@ -52,7 +57,7 @@ def spans_for(services: Services, journal: Journal, fence: ev.Fence | None = Non
     provider = services.tracer_provider or trace.get_tracer_provider()
     if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
         return None
-    return Spans(provider.get_tracer("counterfoil"), services, journal, fence)
+    return provider.get_tracer("counterfoil")
 
 
 class Spans:
@@ -92,8 +97,9 @@ class Spans:
                 span.set_attribute("counterfoil.denial.reason", "forbidden")
             self._end_agent(span, state.ending)
         outcome = {"waiting": "waiting", "queued": "paused"}.get(state.status, "interrupted")
-        if state.fence != self._fence:
-            outcome = "superseded"
+        self._end_all(outcome if state.fence == self._fence else "superseded")
+
+    def _end_all(self, outcome: str) -> None:
         for span in reversed([*self._open]):
             if span in self._agents.values():
                 span.set_attribute("counterfoil.outcome", outcome)

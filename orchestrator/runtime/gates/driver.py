@@ -18,7 +18,7 @@ from counterfoil.orchestrator.runtime.gates.visits import Outcome, Visit, outcom
 from counterfoil.orchestrator.runtime.host import logger
 from counterfoil.orchestrator.runtime.jobs import Jobs
 from counterfoil.orchestrator.runtime.services import Services, WriteAccess
-from counterfoil.orchestrator.runtime.telemetry import fresh_context
+from counterfoil.orchestrator.runtime.telemetry import Spans, fresh_context
 from counterfoil.orchestrator.runtime.updates import Publisher
 from counterfoil.orchestrator.runtime.wallet import Wallet
 
@@ -52,7 +52,7 @@ class GateDriver:
         self._inbox = GateInbox(journal, self._wallet, access.digest, self._visits)
         publisher = Publisher(journal, services.live.of(journal.state.id))
         self._jobs = Jobs(services, access, journal, self._wallet, publisher, None, self._receive)
-        self._jobs.calling.body_of = self._body_of
+        self._jobs.calling.body_of, self._jobs.spans_of = self._body_of, self._spans_of
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
@@ -138,6 +138,30 @@ class GateDriver:
         visit = self._visits.get(call.holder or "")
         return visit.body if visit else None
 
+    def _spans_of(self, job: Job) -> Spans | None:
+        state = self.journal.state
+        call = state.outside_call_of(job) if job in state.jobs else None
+        visit = self._visits.get(call.holder or "") if call else None
+        if call and visit and visit.spans:
+            visit.spans.hold(call)
+            return visit.spans
+        return None
+
+    def _report_spans(self) -> None:
+        """Everything is saved. A visit's spans end once it has a call that nobody holds."""
+        for visit in self._visits.values():
+            if visit.spans and visit.is_saved and visit.call_id:
+                visit.spans.saved()
+                call = self.journal.state.calls[visit.call_id]
+                if call.holder is None and not visit.should_claim(self.journal.state, call):
+                    visit.spans.finish(call)
+
+    def _drop_visits(self) -> None:
+        for visit in self._visits.values():
+            if visit.spans:
+                visit.spans.finish(None)
+        self._visits.clear()
+
     def _receive(self, outcome: ev.Input | Exception, job: Job | None) -> None:
         if isinstance(outcome, Exception):
             self._failure = outcome
@@ -191,6 +215,7 @@ class GateDriver:
             await self._inbox.save(self._start_checks)
             for visit in fed:
                 visit.is_saved = visit.call_id is not None
+            self._report_spans()
             self._act()
             self._tell_of_saved(arrivals)
             self.journal.needed_calls = self._calls_in_use()
@@ -254,7 +279,7 @@ class GateDriver:
             return
         logger.error("The gate of run %s has stopped: %s", self.journal.state.id, error)
         self._jobs.cancel(keep=self._jobs.is_allowed_write)
-        self._visits.clear()
+        self._drop_visits()
         self._inbox.abandon()
 
     def _tell_callers(self, error: Exception, arrivals: list[_Arrival]) -> None:
@@ -297,3 +322,4 @@ class GateDriver:
                 "This orchestrator has closed. Open the gate in another, and repeat the call there."
             )
             self._tell_callers(closing, self._arrivals)
+            self._drop_visits()

@@ -22,10 +22,12 @@ from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.run import Run, describe
 from counterfoil.orchestrator.runtime.gates.driver import GateDriver
 from counterfoil.orchestrator.runtime.gates.holders import Holders
+from counterfoil.orchestrator.runtime.gates.spans import VisitSpans
 from counterfoil.orchestrator.runtime.gates.visits import Outcome, Reply, Visit, digest_of
 from counterfoil.orchestrator.runtime.intake import outside_tools
 from counterfoil.orchestrator.runtime.prompts import Prompt, read_prompt, take_files
 from counterfoil.orchestrator.runtime.services import Services
+from counterfoil.orchestrator.runtime.telemetry import tracer_of
 
 MAX_NAME_CHARACTERS = 256
 """Of a key, and of a tool's name."""
@@ -134,7 +136,9 @@ class Gate:
             holder=self._holders.new(),
             outside=outside,
         )
-        return await self._driver.attend(Visit(self._storable(opening), body))
+        tracer = tracer_of(self._services)
+        spans = VisitSpans(tracer, self._services, self._driver.journal) if tracer else None
+        return await self._driver.attend(Visit(self._storable(opening), body, spans))
 
     def _body(self, name: str, run: Callable[..., Any] | None) -> Tool | None:
         tool = self._services.toolkit.tools.get(name) if isinstance(name, str) else None

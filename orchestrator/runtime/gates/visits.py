@@ -12,6 +12,7 @@ from counterfoil.agents.tools import Tool
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.errors import Conflict
+from counterfoil.orchestrator.runtime.gates.spans import VisitSpans
 
 WAITING = "The call needs an approval, and has not run. Repeat it later with the same arguments."
 
@@ -76,6 +77,7 @@ class Visit:
     """What is appended if the call turns out to be new. Its `call` is still blank."""
     body: Tool | None = None
     """The tool with the caller's own function in it."""
+    spans: VisitSpans | None = None
     call_id: str | None = None
     """Which call it is. Until `is_saved`, that may change when an append conflicts."""
     is_saved: bool = False
