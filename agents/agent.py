@@ -10,7 +10,7 @@ from typing import Any
 from counterfoil.agents import threads
 from counterfoil.agents.access import Requires, each
 from counterfoil.agents.arguments import Input, explain
-from counterfoil.agents.callables import is_async
+from counterfoil.agents.callables import is_async, open_signature
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.leniency import read_json
@@ -18,9 +18,18 @@ from counterfoil.agents.messages import Message, Model
 from counterfoil.credentials import Principal, Scope
 
 Models = Model | str | Sequence[Model | str]
-Instructions = str | Callable[[Principal | None, Any], str | Awaitable[str]]
+Instructions = str | Callable[..., str | Awaitable[str]]
 
 _FENCED = re.compile(r"```[A-Za-z]*+(.*)```", re.DOTALL)
+
+
+def wants_deps(instructions: Instructions) -> bool:
+    """A parameter of that name with a default is the function's own affair."""
+    try:
+        found = None if isinstance(instructions, str) else open_signature(instructions).parameters.get("deps")
+    except ValueError:  # compiled code may have no signature
+        return False
+    return found is not None and found.default is found.empty
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +44,7 @@ class Agent:
     Without one, it can only be opened as a gate.
     """
     instructions: Instructions = ""
-    """Text, or a function (sync or async) of the user and the run's context. A sync one runs in a thread."""
+    """Text, or a function of `(user, context)` or `(user, context, deps)`. A sync one runs in a thread."""
     description: str = ""
     """What a parent's model reads when it chooses a sub-agent."""
     tools: Sequence[object] = ()
@@ -74,10 +83,12 @@ class Agent:
         user: Principal | None,
         context: Any,
         in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = threads.in_thread,
+        deps: Any = None,
     ) -> str:
         if isinstance(self.instructions, str):
             return self.instructions
-        make = partial(self.instructions, user, context)
+        extra = {"deps": deps} if wants_deps(self.instructions) else {}
+        make = partial(self.instructions, user, context, **extra)
         made = make() if is_async(self.instructions) else await in_thread(make)
         text = await made if inspect.isawaitable(made) else made
         if not isinstance(text, str):

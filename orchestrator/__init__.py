@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from counterfoil.orchestrator.app import Orchestrator
+    from counterfoil.orchestrator.blocking import Blocking
     from counterfoil.orchestrator.errors import (
         BadRequest,
         Conflict,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BadRequest",
+    "Blocking",
     "Call",
     "Conflict",
     "CounterfoilError",
@@ -72,6 +74,7 @@ if not TYPE_CHECKING:
         "operations.what_if",
         "runtime.gates.gate",
         "app",
+        "blocking",
     )
 
     def __getattr__(name: str) -> object:

@@ -38,6 +38,7 @@ from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.code import Code
 from counterfoil.orchestrator.operations.explain import Explanation, explain_call
 from counterfoil.orchestrator.operations.export import export, read_recording, run_or_path
+from counterfoil.orchestrator.operations.feed import FeedItem, feed
 from counterfoil.orchestrator.operations.proofs import Proof, prove
 from counterfoil.orchestrator.operations.proposal import Proposal
 from counterfoil.orchestrator.operations.propose import propose
@@ -70,7 +71,10 @@ from counterfoil.relations.tuples import TupleLike
 from counterfoil.store import Store
 
 if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
+
+    from counterfoil.orchestrator.blocking import Blocking
 
 
 class Orchestrator:
@@ -99,6 +103,7 @@ class Orchestrator:
         tracer_provider: "TracerProvider | None" = None,
         temporal: str | Temporal | None = None,
         quotas: Sequence[Quota] = (),
+        meter_provider: "MeterProvider | None" = None,
     ) -> None:
         self._setup = Setup(
             agents=agents,
@@ -116,6 +121,7 @@ class Orchestrator:
             temporal=temporal,
             quotas=quotas,
             tracer_provider=tracer_provider,
+            meter_provider=meter_provider,
         )
         self._opened: tuple[Dispatcher[Any], Intake[Any], AsyncExitStack] | None = None
 
@@ -139,6 +145,20 @@ class Orchestrator:
                     await owner.close()
             finally:
                 self._opened = None
+
+    def blocking(self) -> "Blocking":
+        """For code that isn't async: `with Orchestrator(...).blocking() as app:`, and then no `await`."""
+        from counterfoil.orchestrator.blocking import Blocking, LoopThread
+
+        return Blocking(self, LoopThread(self))
+
+    if not TYPE_CHECKING:  # so that a type checker refuses a plain `with` too
+
+        def __enter__(self):
+            raise TypeError("Write `async with Orchestrator(...)`, or `with Orchestrator(...).blocking()`.")
+
+        def __exit__(self, *_):
+            pass
 
     @property
     def _parts(self) -> tuple[Dispatcher[Any], Intake[Any], AsyncExitStack]:
@@ -472,6 +492,10 @@ class Orchestrator:
         )
         return await search.calls(self._owner.log, query, before, limit)
 
+    def feed(self, *, after: str | None = None, follow: bool = False) -> AsyncGenerator[FeedItem, None]:
+        """The events of all runs. A reader that starts again `after` its last `cursor` misses none."""
+        return feed(self._owner.log, after, follow=follow)
+
     async def explain(self, run_id: str | os.PathLike[str], call_id: str) -> Explanation:
         """Each check of a call's latest verdict, in a run or in the exported file at a `Path`."""
         return await anyio.to_thread.run_sync(explain_call, await self._recording(run_id), call_id)
@@ -663,10 +687,10 @@ class Orchestrator:
             yield None
         elif self._opened:
             services = self._owner.services
-            yield Code.of(services.toolkit, services.catalogue, services.tenants.model)
+            yield Code.of(services.toolkit, services.catalogue, services.tenants.model, services.host)
         else:
             async with AsyncExitStack() as stack:
-                yield Code.of(*await self._setup.code(stack))
+                yield Code.of(*await self._setup.code(stack), self._setup.host())
 
     async def jwks(self) -> dict[str, Any]:
         """The public keys that services verify tokens with."""

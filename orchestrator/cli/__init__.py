@@ -10,6 +10,7 @@ import typer
 from counterfoil.orchestrator.cli import (
     control,
     demo,
+    feed,
     fork,
     keys,
     log,
@@ -35,6 +36,7 @@ for noun in (
     demo,
     runs,
     usage,
+    feed,
     show,
     replay,
     fork,

@@ -1,5 +1,6 @@
 """One run's stream and the state folded from it. Every event of a run is written through here."""
 
+import time
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -13,7 +14,7 @@ from counterfoil.orchestrator.core.rules import TODAY, VERSIONS
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.errors import BadRequest, Gone, LogError, NotFound
 from counterfoil.orchestrator.log.accounts import Bill
-from counterfoil.orchestrator.log.codec import Events, encode
+from counterfoil.orchestrator.log.codec import Events, decode, encode
 from counterfoil.orchestrator.log.labels import labels
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import paced
@@ -188,6 +189,10 @@ class Journal:
         if self._entries:
             state, new = self.state, [label for label, saved in self._labels.items() if not saved]
             append = db.Append(self.stream, self.head, self._entries, state.now, None, state.status, new)
+            began = time.perf_counter()
             self.head = await self._bill.commit(self.log.streams, append, *others)
             self._entries, self.unsaved_bytes = [], 0
             self._labels.update(dict.fromkeys(new, True))
+            if self.log.on_commit:
+                seconds = time.perf_counter() - began
+                self.log.on_commit(state, [decode(entry.body) for entry in append.entries], seconds)

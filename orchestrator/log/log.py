@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -10,6 +10,8 @@ from pathlib import Path
 from counterfoil import store as db
 from counterfoil.credentials import Keys
 from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.core.state import State
+from counterfoil.orchestrator.events import Event
 from counterfoil.orchestrator.log.accounts import Accounts
 from counterfoil.orchestrator.log.codec import encode
 from counterfoil.orchestrator.log.records import CATALOGUES
@@ -36,6 +38,8 @@ class Log:
         self.streams = Streams(store, keys, create_keys=create_keys)
         self.accounts = Accounts(self.streams)
         self.catalogues: dict[str, Catalogue] = {}
+        self.on_commit: Callable[[State, Sequence[Event], float], None] | None = None
+        """Told of the events that this process has added to a run, and of the seconds that it took."""
         self._clock = clock
         self._tenants: dict[str, Tenant] = {}
         self._turns = asyncio.Lock()  # so that many tenants that open at once stall the loop no more than one

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from counterfoil.agents import ToolContext
 from counterfoil.agents.toolkit import Toolkit
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.catalogue import Catalogue
@@ -14,6 +15,7 @@ from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.log.codec import decode, encode
 from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.orchestrator.operations.replay import Divergence, Replay, Replayer, verdict
+from counterfoil.orchestrator.runtime.host import Host
 from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.evaluation import Question
 from counterfoil.relations.snapshot import Snapshot
@@ -26,12 +28,13 @@ class Code:
     toolkit: Toolkit
     catalogue: Catalogue
     model: ModelSource | None
+    host: Host
 
     @classmethod
-    def of(cls, toolkit: Toolkit, catalogue: Catalogue, model: ModelSource | None) -> Self:
+    def of(cls, toolkit: Toolkit, catalogue: Catalogue, model: ModelSource | None, host: Host) -> Self:
         stored = decode(encode(catalogue))  # as a run would read it back
         assert isinstance(stored, Catalogue)
-        return cls(toolkit, stored, model)
+        return cls(toolkit, stored, model, host)
 
     def model_for(self, recording: Recording) -> ModelSource | None:
         """A tenant keeps a model of its own until the application's changes."""
@@ -56,10 +59,15 @@ async def _instructions(recording: Recording, code: Code) -> dict[str, str]:
             and event.grant.agent in functions
             and not _is_outside(walk, event)
         ):
-            instruct = code.toolkit.agents[event.grant.agent].instruct
+            ctx = ToolContext(
+                user=walk.state.user,
+                tenant=walk.state.tenant,
+                context={} if context is None else deepcopy(context),
+                run_id=recording.run_id,
+            )
             try:
                 async with asyncio.timeout(code.catalogue.limits.host_seconds):
-                    text = await instruct(walk.state.user, {} if context is None else deepcopy(context))
+                    text = await code.host.instruct(code.toolkit.agents[event.grant.agent], ctx)
             except Exception as error:
                 text = f"(the instructions function failed: {error!r})"
             found[event.grant.id] = text

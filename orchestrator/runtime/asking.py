@@ -78,8 +78,7 @@ async def about_call(
         if _has_lookup(state, target):
             fields["lookups"] = await look_up("agent", target.name, target.requires, {})
         if target.instructions is None and not call.outside:
-            context = services.context(state.request, user).context
-            instruct = partial(services.instruct, target.name, user, context)
+            instruct = partial(services.instruct, target.name, services.context(state.request, user))
             fields["instructions"] = await services.host.ask(f"The instructions of {target.name}", instruct)
             fields["unanswered"] = fields["instructions"] is None
     return fields

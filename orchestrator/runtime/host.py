@@ -5,18 +5,20 @@ import inspect
 import logging
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
+from counterfoil.agents import threads
 from counterfoil.agents.access import LOOKUP_FORM, Lookup
+from counterfoil.agents.agent import Agent, wants_deps
 from counterfoil.agents.context import CURRENT, ToolContext
 from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.specs import RelatedSpec
 from counterfoil.credentials import Principal
 from counterfoil.credentials.principal import permission_set
 from counterfoil.orchestrator.core.related import lookup_key, named
-from counterfoil.orchestrator.errors import BadRequest, Unavailable
+from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Unavailable
 from counterfoil.orchestrator.events import Lookups
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.relations import RelationTuple
@@ -127,6 +129,17 @@ class Host:
                     yield
         finally:
             CURRENT.reset(reset)
+
+    async def instruct(
+        self,
+        agent: Agent,
+        ctx: ToolContext,
+        in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = threads.in_thread,
+    ) -> str:
+        """`deps` are opened only for a function that asks for them."""
+        async with self.acting(ctx) if wants_deps(agent.instructions) else nullcontext():
+            return await agent.instruct(ctx.user, ctx.context, in_thread, ctx.deps)
+        raise CounterfoilError(f"The instructions of {agent.name} failed, and deps= swallowed the exception.")
 
     async def look_up(
         self,

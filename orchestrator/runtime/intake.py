@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple
 from weakref import WeakValueDictionary
 
 from counterfoil import store as db
-from counterfoil.agents.context import CURRENT
+from counterfoil.agents.context import CURRENT, ToolContext
 from counterfoil.agents.files import File
 from counterfoil.agents.messages import Message
 from counterfoil.agents.values import nests_deeper
@@ -170,17 +170,16 @@ class Intake(Generic[D]):
         request = await asking.about_request(services, request)
         entry, instructions = services.catalogue.agents[request.agent], None
         if entry.instructions is None and asking.may_use(request.user, entry):
-            context = services.context(request, request.user).context
-            instructions = await self._instructions(entry.name, request.user, context)
+            instructions = await self._instructions(entry.name, services.context(request, request.user))
         request = request.model_copy(update={"catalogue": access.digest, "instructions": instructions})
         return storable(request, access.keys.redact)
 
-    async def _instructions(self, agent: str, user: Principal | None, context: Any) -> str:
+    async def _instructions(self, agent: str, ctx: ToolContext) -> str:
         """Nothing is recorded yet, so the caller hears of a failure."""
         seconds = self._services.catalogue.limits.host_seconds
         try:
             async with asyncio.timeout(seconds) as limit:
-                return await self._services.instruct(agent, user, context)
+                return await self._services.instruct(agent, ctx)
         except TimeoutError as error:
             if not limit.expired():
                 raise

@@ -62,8 +62,8 @@ class Services:
         self.tool_threads.close()
         self.instruction_threads.close()
 
-    async def instruct(self, agent: str, user: Principal | None, context: Any) -> str:
-        return await self.toolkit.agents[agent].instruct(user, context, partial(self.in_thread, agent))
+    async def instruct(self, agent: str, ctx: ToolContext) -> str:
+        return await self.host.instruct(self.toolkit.agents[agent], ctx, partial(self.in_thread, agent))
 
     async def in_thread(self, agent: str, work: Callable[[], Any]) -> Any:
         """For an agent's own sync functions: its instructions and its checks."""

@@ -20,6 +20,7 @@ from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.embedded import Embedded
 from counterfoil.orchestrator.runtime.expiries import Expiries
 from counterfoil.orchestrator.runtime.host import Deps, Host, PermissionSource, check_host
+from counterfoil.orchestrator.runtime.metrics import metrics_for
 from counterfoil.orchestrator.runtime.relations import Tenants, check_requirements
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.orchestrator.runtime.temporal.settings import Temporal
@@ -46,6 +47,7 @@ class Setup:
     models: Mapping[str, Models] | None
     temporal: str | Temporal | None = None
     tracer_provider: Any
+    meter_provider: Any = None
     quotas: Sequence[Quota] = ()
     one_shot: bool = False
     """It is opened for one command, and must drive no run that the command doesn't name."""
@@ -81,7 +83,14 @@ class Setup:
         return toolkit, catalogue, model
 
     async def dispatcher(self, stack: AsyncExitStack) -> Dispatcher[Any]:
-        services = await self.services(stack)
+        dispatcher = await self._dispatcher(await self.services(stack))
+        if metrics := metrics_for(dispatcher.log, self.meter_provider):
+            dispatcher.log.on_commit = metrics.committed
+            if self.agents and not self.one_shot:
+                dispatcher.spawn_watch(metrics.count_waiting_forever())
+        return dispatcher
+
+    async def _dispatcher(self, services: Services) -> Dispatcher[Any]:
         if services.log.store.read_only:
             return Embedded(services)  # a reader starts no run
         if self.temporal is None:
@@ -98,6 +107,9 @@ class Setup:
             ) from error
         return await Fleet.connect(services, settings)
 
+    def host(self) -> Host:
+        return Host(self.permission_source, self.deps, self.limits)
+
     def log(self, *, create: bool) -> Log:
         """Its store is not yet open. `create` lets it make a missing database and its first key."""
         store = self.store if isinstance(self.store, Store) else Store(self.store, create=create)
@@ -108,9 +120,8 @@ class Setup:
         toolkit, catalogue, model = await self.code(stack)
         log = self.log(create=bool(self.agents))  # with no agent, it is there to work on a log that exists
         await stack.enter_async_context(log.store)
-        host = Host(self.permission_source, self.deps, self.limits)
         services = Services(
-            log, Tenants(log, model), toolkit, catalogue, host, self.issuer, self.tracer_provider
+            log, Tenants(log, model), toolkit, catalogue, self.host(), self.issuer, self.tracer_provider
         )
         stack.callback(services.close)
         return services
