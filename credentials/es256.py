@@ -4,6 +4,7 @@ Only this module imports `cryptography`, and it is imported when a key is first 
 """
 
 import hashlib
+import logging
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Mapping
@@ -129,10 +130,11 @@ def _signing_key(entry: Mapping[str, object], place: int) -> PublicKey | None:
         if wrong:
             return None
         raise KeysError(f"key {place} of the set is damaged: x and y are not a point on P-256") from None
-    if wrong:  # passing over it would make what it signed look forged
-        raise KeysError(
-            f'key {place} of the set is damaged: its {wrong[0]} must be "{_SIGNING_KEY[wrong[0]]}"'
+    if wrong:  # without a word, what it signed would look forged
+        logging.getLogger("counterfoil.reading").warning(
+            'Key %d of the set is ignored: its %s must be "%s".', place, wrong[0], _SIGNING_KEY[wrong[0]]
         )
+        return None
     return key
 
 

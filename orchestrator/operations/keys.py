@@ -31,16 +31,6 @@ def read_key_set(path: Path) -> Keys:
         raise BadRequest(f"{error}. {fix}") from None
     except KeysError as error:
         raise BadRequest(f"{path}: {error}. {fix}") from None
-    for number, entry in enumerate(key_set["keys"], 1):
-        try:
-            Keys.from_jwks({"keys": [entry]})
-        except KeysError:  # without a word, a slip in one key would pass for a forged log
-            notices.warning(
-                'Key %d of %s is ignored: it needs "kty": "EC" and "crv": "P-256", and if it has '
-                '"alg" or "use", they must be "ES256" and "sig".',
-                number,
-                path,
-            )
     return keys
 
 

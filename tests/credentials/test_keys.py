@@ -222,10 +222,10 @@ def test_a_bad_key_set_is_refused(make, cause):
 @pytest.mark.parametrize(
     "damage", [{"kty": "ec"}, {"kty": None}, {"crv": "P256"}, {"alg": "ES256 "}], ids=str
 )
-def test_a_mislabelled_key_is_named_and_not_passed_over(damage):
+def test_a_mislabelled_key_is_passed_over_as_in_the_first_release_but_named(damage, caplog):
     good, bad = (Keys.generate().jwks()["keys"][0] for _ in range(2))
-    with pytest.raises(KeysError, match=f"key 2 of the set is damaged: its {next(iter(damage))} must be"):
-        Keys.from_jwks({"keys": [good, bad | damage]})
+    assert Keys.from_jwks({"keys": [good, bad | damage]}).jwks()["keys"] == [good]
+    assert f"Key 2 of the set is ignored: its {next(iter(damage))} must be" in caplog.text
     others = [
         bad | {"use": "enc"},
         bad | {"alg": "ECDH-ES"},
