@@ -69,6 +69,8 @@ class GateSimulation(Simulation):
         self.replies_per_run *= 2
         if self.rng.random() < 0.3:
             self.rates.crash_in_tool = 0.3
+        if self.rng.random() < 0.2:
+            self.rates.lost_acknowledgement = 0.15
         self.people = Callers(self)
 
     def run(self):
@@ -106,7 +108,9 @@ class GateSimulation(Simulation):
         for run in self.unfinished():
             people.start(people.answer, run, True)
         await self._quiet()
-        for request in sc.some(self.rng, people.requests, 0.5):
+        if self.rng.random() < 0.4:  # the callers come back too late for their approvals
+            self.jumped += sc.APPROVAL_SECONDS + sc.MAX_SKEW_SECONDS
+        for request in people.waiting + sc.some(self.rng, people.requests, 0.5):
             people.start(people.repeat, request)
         await self._quiet()
         for wish in people.wishes:

@@ -18,6 +18,7 @@ a caller went away; a call was taken from a dead holder; a caller heard that the
 an append conflicted; append error; lost acknowledgement; crash in tool; a process shut down in good order
 a target was known from the prompt of this run; a target was known from a field in this run
 held: a target from a quoted part; denied: quota per run; denied: quota per user; denied: quota per tenant
+denied: not repeated in time; an allowed call was checked again after a lost acknowledgement
 """
 
 
