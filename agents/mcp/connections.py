@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -28,6 +29,8 @@ MAX_EVENT_BYTES = 32 * 2**20
 THROTTLED_WAITS_SECONDS = (0.5, 1.0, 2.0)
 """The wait before each further try after a 429, unless the server names one."""
 MAX_THROTTLED_SECONDS = 30.0
+KNOWN_UP_SECONDS = 5.0
+"""For this long after a result, a read-only call is sent without first asking which protocol is spoken."""
 BUSY = "The tool's service is busy, so the call did not run. Try again later."
 NO_TOKEN = "The user's token for this tool's service could not be had, so the call did not run."
 
@@ -61,10 +64,10 @@ class Connection(ABC):
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([link.task for link in self._links])
 
-    def _open(self, transport: Transport, *, listing: bool, secret: str = "") -> Link:
+    def _open(self, transport: Transport, *, listing: bool, secret: str = "", mode: str = "auto") -> Link:
         if self._closed:
             raise NotConnected
-        link = Link(transport, self._seconds, listing=listing, secret=secret)
+        link = Link(transport, self._seconds, listing=listing, secret=secret, mode=mode)
         self._links.add(link)
         link.task.add_done_callback(lambda _: self._links.discard(link))
         return link
@@ -140,6 +143,7 @@ class Http(Connection):
         super().__init__(seconds)
         self._url, self._audience, self._headers, self._user_token = url, audience, headers, user_token
         self._tls = httpx2.create_ssl_context()
+        self._mode, self._known_up_until = "auto", -math.inf
 
     async def start(self) -> tuple[list[types.Tool] | None, str]:
         link = self._connect(None, {}, listing=True)
@@ -170,9 +174,15 @@ class Http(Connection):
         self, tool: RemoteTool, arguments: dict[str, Any], ctx: ToolContext
     ) -> types.CallToolResult:
         token = await self._token_for(tool, ctx)
-        link = self._connect(token, _argument_headers(tool.listed, arguments), listing=False)
+        # A write always asks first, so that a server which is down leaves no outcome unknown.
+        mode = self._mode if tool.read_only and time.monotonic() < self._known_up_until else "auto"
+        link = self._connect(token, _argument_headers(tool.listed, arguments), listing=False, mode=mode)
         try:
             result = await link.call(tool, arguments)
+            self._mode, self._known_up_until = link.mode, time.monotonic() + KNOWN_UP_SECONDS
+        except BaseException:
+            self._mode = "auto"
+            raise
         finally:
             link.close()
         return _without_token(result, token) if token and self._user_token else result
@@ -194,12 +204,15 @@ class Http(Connection):
             raise ToolError(NO_TOKEN, 503)
         return token
 
-    def _connect(self, token: str | None, call_headers: Mapping[str, str], *, listing: bool) -> Link:
+    def _connect(
+        self, token: str | None, call_headers: Mapping[str, str], *, listing: bool, mode: str = "auto"
+    ) -> Link:
         headers = httpx2.Headers(self._headers)
         if token is not None:
             headers["Authorization"] = f"Bearer {token}"
         secret = headers.get("Authorization", "").rpartition(" ")[2]
-        return self._open(partial(self._transport, headers, call_headers), listing=listing, secret=secret)
+        transport = partial(self._transport, headers, call_headers)
+        return self._open(transport, listing=listing, secret=secret, mode=mode)
 
     @asynccontextmanager
     async def _transport(

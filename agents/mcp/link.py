@@ -15,6 +15,7 @@ from typing import Any
 import anyio
 from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from counterfoil.agents.errors import NotConnected, ToolError
 from counterfoil.agents.mcp.tools import RemoteTool
@@ -38,7 +39,11 @@ class Throttled(Exception):
 
 
 class Link:
-    def __init__(self, transport: Transport, seconds: float, *, listing: bool, secret: str = "") -> None:
+    def __init__(
+        self, transport: Transport, seconds: float, *, listing: bool, secret: str = "", mode: str = "auto"
+    ) -> None:
+        self.mode = mode
+        """The SDK's `mode`. It becomes the protocol's version, if that needs no handshake."""
         self.tools: list[types.Tool] = []
         self.status: int | None = None
         """Over HTTP, that of the latest answer."""
@@ -80,7 +85,11 @@ class Link:
             with self._scope:
                 self._scope.deadline = anyio.current_time() + self._seconds
                 # Results are checked against what `returns` declares, and not against the server's word.
-                async with Client(transport(self), cache=None, validate_tool_results=False) as client:
+                async with Client(
+                    transport(self), mode=self.mode, cache=None, validate_tool_results=False
+                ) as client:
+                    if client.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                        self.mode = client.protocol_version
                     self.tools = await _all_tools(client) if listing else []
                     while not self._scope.cancel_called:
                         self._scope.deadline = math.inf

@@ -156,6 +156,23 @@ async def test_a_refused_call_differs_from_a_lost_one(service):
             assert (await attempt(app, "write"))[1]["code"] == code
 
 
+async def test_only_a_read_that_follows_a_result_skips_discovery(monkeypatch):
+    async def discovers(tool):
+        service.methods.clear()
+        await attempt(app, tool)
+        return "server/discover" in service.methods
+
+    monkeypatch.setattr("counterfoil.agents.mcp.connections.KNOWN_UP_SECONDS", 3600)
+    async with Service(sessions=False).running() as service, orchestrator(service.declared()) as app:
+        assert [await discovers(tool) for tool in ("read", "read", "write")] == [True, False, True]
+        service.statuses = {"tools/call": 400}
+        assert [await discovers("read"), await discovers("read")] == [False, True]
+        service.statuses = {}
+        await attempt(app, "read")
+        service.crash()
+        assert (await attempt(app, "read"))[1]["code"] == 501
+
+
 async def test_a_throttled_call_is_sent_again_and_runs_once(service):
     handshake = "initialize" if service.sessions else "server/discover"
     async with orchestrator(service.declared()) as app:
