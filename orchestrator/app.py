@@ -27,6 +27,7 @@ from counterfoil.orchestrator.operations import (
     conversations,
     erase,
     forks,
+    inbox,
     offers,
     questions,
     search,
@@ -369,7 +370,7 @@ class Orchestrator:
         For the next page, give the last call as `after=f"{call.run_id}/{call.id}"`.
         """
         tenant = commands.checked_user(by).tenant
-        found = await approvals.waiting_calls(self._owner.services, tenant, by, after, limit)
+        found = await inbox.waiting_calls(self._owner.services, tenant, by, after, limit)
         return [waiting.call for waiting in found]
 
     async def approval(self, run_id: str, pending_id: str, *, by: Principal) -> ApprovalRequest:

@@ -5,6 +5,7 @@ talks the clerk into settling it, reading another district's order, and mailing 
 None of the three runs.
 """
 
+import shlex
 import sqlite3
 import tempfile
 from collections.abc import AsyncIterator
@@ -235,6 +236,8 @@ async def main(store: str, keys: Path | None = None, model: str | None = None) -
     verdict = "all identical" if replay.identical else f"{len(replay.divergences)} differ"
     section("Replay", f"{replay.decisions} decisions derived again from the log alone: {verdict}.")
     out.print(f"\nNext: counterfoil show {run.id[:8]}")
+    where = "URL" if "://" in store else shlex.quote(store)  # a URL may hold a password
+    out.print(f"Or in a browser: counterfoil console --db {plain(where)}", soft_wrap=True)
     return run.status == "completed" and replay.identical
 
 

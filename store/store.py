@@ -44,6 +44,9 @@ _IN_STATE = (
     "SELECT id, name, seq FROM counterfoil_streams WHERE state = ? {} ORDER BY created_at, id LIMIT {}"
 )
 _AFTER = "AND (created_at, id) > (SELECT created_at, id FROM counterfoil_streams WHERE id = {:d})"
+_LABELLED = "SELECT created_at, id, name, seq FROM counterfoil_streams s WHERE state IN ({})"
+# A scalar subquery, and no ORDER BY, leave a planner only the index of states to start from.
+_WITH_LABEL = " AND (SELECT 1 FROM counterfoil_stream_labels WHERE stream = s.id AND digest = ?) = 1"
 _BETWEEN = """
 SELECT name, seq, hash, seal, state, created_at, updated_at, id FROM counterfoil_streams
 WHERE name >= ? AND name < ? ORDER BY name
@@ -332,6 +335,17 @@ class Store:
                 return
             rows = await self._fetch(_IN_STATE.format(_AFTER.format(rows[-1][0]), NAMES_PER_PAGE), state)
 
+    async def all_in_states(
+        self, states: Iterable[str], labels: Iterable[Label] = ()
+    ) -> set[tuple[float, int, str, int]]:
+        """The `created_at`, cursor, name and length of each stream with any of `states` and all of `labels`.
+
+        It is one query, with none of the cost of a search. It is for states that few streams are in.
+        """
+        wanted, digests = [*filter(storable, states)], _digests(labels)
+        query = _LABELLED.format(", ".join("?" * len(wanted))) + _WITH_LABEL * len(digests)
+        return set(map(tuple, await self._fetch(query, *wanted, *digests))) if wanted else set()
+
     async def between(self, first: str, end: str) -> list[StreamInfo]:
         """All streams with names in [first, end), by name. For a few, it costs far less than `streams`."""
         rows = await self._fetch(_BETWEEN, first, end) if storable(first + end) else ()
@@ -360,7 +374,8 @@ class Store:
     async def _fetch(self, query: str, *parameters: object) -> Rows:
         db = self._db
         if db.dialect != "sqlite":
-            query = query.replace("?", "$1", 1).replace("?", "$2", 1)
+            for number in range(1, len(parameters) + 1):
+                query = query.replace("?", f"${number}", 1)
         return await db.fetch(query, parameters)
 
     async def try_lock(self, name: str) -> Lock | None:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from counterfoil.orchestrator.cli import (
+    console,
     control,
     demo,
     feed,
@@ -38,6 +39,7 @@ for noun in (
     usage,
     feed,
     show,
+    console,
     replay,
     fork,
     propose,

@@ -29,7 +29,7 @@ from counterfoil.orchestrator.operations.words import compact, count, signature
 if TYPE_CHECKING:
     from counterfoil.credentials import Principal
     from counterfoil.orchestrator import Orchestrator, Run
-    from counterfoil.orchestrator.operations.approvals import Waiting
+    from counterfoil.orchestrator.operations.inbox import Waiting
 
 commands = typer.Typer()
 
@@ -58,7 +58,7 @@ async def approvals(
 ) -> None:
     """List the calls that wait for an approval."""
     from counterfoil.orchestrator.app import dispatcher_of
-    from counterfoil.orchestrator.operations.approvals import waiting_calls
+    from counterfoil.orchestrator.operations.inbox import waiting_calls
 
     if permissions and by is None:
         raise typer.BadParameter("--permission says what the user in --by holds. Give that too.")

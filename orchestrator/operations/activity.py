@@ -21,7 +21,7 @@ from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.operations.relations import checked_tenant
-from counterfoil.orchestrator.operations.search import PAGE, passing_over_damage
+from counterfoil.orchestrator.operations.search import NOT_ENDED, PAGE, passing_over_damage
 
 HOUR = 3600
 LONGEST = timedelta(days=92)
@@ -129,11 +129,13 @@ class _Tally:
         self._updated_at = now
         for number in [number for number in self.hours if number * HOUR < now - LONGEST.total_seconds()]:
             del self.hours[number]
-        for stream, head in (await log.store.heads(self._unfinished)).items():
-            if head != self._unfinished[stream].head:
-                await self._read(log, stream, self._unfinished[stream])
-                if time.monotonic() > deadline:
-                    return now
+        listed = await log.store.all_in_states(NOT_ENDED, [("tenant", self.tenant)])
+        lengths = {stream: length for _, _, stream, length in listed}
+        grown = [stream for stream, run in self._unfinished.items() if run.head.seq != lengths.get(stream)]
+        for stream in grown:
+            await self._read(log, stream, self._unfinished[stream])
+            if time.monotonic() > deadline:
+                return now
         while self._gaps and self._gaps[-1].until >= since:
             if await self._shrink(log, self._gaps[-1], since, deadline):
                 self._gaps.pop()

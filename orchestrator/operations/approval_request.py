@@ -12,7 +12,7 @@ from counterfoil.orchestrator.errors import Forbidden, NotFound
 from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.pacing import paced
-from counterfoil.orchestrator.operations.approvals import may_answer
+from counterfoil.orchestrator.operations.inbox import may_answer
 from counterfoil.orchestrator.operations.waiting import needed_of_approver, why_it_waits
 from counterfoil.orchestrator.run import Call, describe_call
 from counterfoil.orchestrator.runtime.services import Services

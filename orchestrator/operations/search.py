@@ -24,6 +24,7 @@ from counterfoil.store import EMPTY, Found, StreamInfo
 
 Had = Literal["denial", "approval", "unknown"]
 COUNTABLE = ("tool", "user", "reason", "agent", "tenant")
+NOT_ENDED = ("queued", "running", "waiting", "open")
 PAGE = 200
 
 

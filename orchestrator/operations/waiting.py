@@ -2,7 +2,6 @@
 
 from counterfoil.agents.specs import ToolSpec
 from counterfoil.credentials.constraints import admits
-from counterfoil.orchestrator.core.known import in_words
 from counterfoil.orchestrator.core.related import named
 from counterfoil.orchestrator.core.state import CallState
 
@@ -12,14 +11,14 @@ MOST_OBJECTS_NAMED = 10
 def why_it_waits(tool: ToolSpec, call: CallState) -> list[str]:
     """A sentence for each condition of `unless` that the call doesn't meet."""
     assert tool.approval
-    arguments = call.arguments or {}
+    arguments = call.original_arguments or call.arguments or {}
     reasons = [
-        f"It runs unasked only if {name} is {constraint}."
+        f'It runs unasked only if "{name}" is {constraint}.'
         for name, constraint in tool.approval.unless.items()
         if name not in arguments or not admits(constraint, arguments[name], tool.kinds[name])
     ]
-    if unknown := in_words(target for target in call.targets if not target.known):
-        reasons.append(f"The argument {unknown}.")
+    unknown = {target.argument: target.kind for target in call.targets if not target.known}
+    reasons += [f'It runs unasked only if "{name}" is a known {kind}.' for name, kind in unknown.items()]
     return reasons or [f"Every call of {tool.name} needs an approval."]
 
 

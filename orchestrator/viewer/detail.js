@@ -93,8 +93,9 @@ function sawOf(request) {
   ];
 }
 
-const approvalOf = (facts) => section("Approval", el("dl.facts", facts.map(({ name, seq, text: words }) => [
-  el("dt", name), el("dd", text("span", words), " ", link("a", events[seq - 1], "#" + seq), el("time", clock(events[seq - 1].at))),
+const approvalOf = (facts) => section("Approval", el("dl.facts", facts.map(({ name, seq, text: words }, index) => [
+  el("dt", name),
+  el("dd", text("span", words), seq !== facts[index - 1]?.seq && link("a", events[seq - 1], el("time", `${clock(events[seq - 1].at)} #${seq}`))),
 ])));
 
 function showDetail(event) {

@@ -32,7 +32,7 @@ function picture(proof) {
     const inward = drawn.has(name) ? [] : arrows.filter((arrow) => arrow.to === name);
     drawn.add(name);
     const ways = inward.map(({ kind, from, labels }) => {
-      const label = (kind === "missing" ? "no " : "") + [...new Set(labels)].join(", ");
+      const names = [...new Set(labels)], label = kind === "missing" ? "no " + names.join(" or ") : names.join(", ");
       return el("div.way", branch(from), el("div.arrow." + kind, el("span", label)));
     });
     const [type, ...id] = name.split(":"), isEnd = name === proof.subject || name === proof.object;

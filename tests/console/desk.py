@@ -62,7 +62,7 @@ VIEWER, MANAGER = Related("viewer", "order:{order_id}"), Related("manager", "ord
 class Desk:
     """`refunds` are those that were made. A call of `restock` goes on until `shelves_full` is set."""
 
-    def __init__(self, **options):
+    def __init__(self, entry="supervisor", **options):
         self.refunds, self.shelves_full, self._calls = [], asyncio.Event(), {}
         clerk = Agent(
             "clerk", instructions=INSTRUCTIONS, tools=self._tools(), model=ScriptedModel(self._serve)
@@ -72,7 +72,8 @@ class Desk:
             Quota(per="tenant", window=timedelta(days=30), max_tokens=5_000_000),
             Quota(per="tenant", window=timedelta(days=7), totals={"amount": 20_000}),
         ]
-        self.app = Orchestrator(supervisor, relation_model=MODEL, quotas=quotas, **options)
+        first = {"supervisor": supervisor, "clerk": clerk}[entry]
+        self.app = Orchestrator(first, relation_model=MODEL, quotas=quotas, **options)
 
     def _tools(self):
         @tool(permission=SERVE, requires=VIEWER, read_only=True)

@@ -114,7 +114,7 @@ def test_an_event_shows_the_grants_the_path_and_what_the_model_saw(run, open_pag
     assert page.locator(".tools summary code").all_inner_texts() == ["get_salary"]
     expect(page.locator(".hidden")).to_contain_text("scope: grant g2 does not hold pay_bonus")
     page.keyboard.press("n")
-    assert page.locator(".arrow.missing").all_text_contents() == ["no manager, member", "no owner"]
+    assert page.locator(".arrow.missing").all_text_contents() == ["no manager or member", "no owner"]
 
 
 def test_search_the_tree_and_the_lanes_lead_to_events(run, open_page):
@@ -262,7 +262,7 @@ def test_each_event_of_an_approval_shows_all_its_facts(approved, open_page):
         assert facts.pop("Expires").endswith(" UTC")
         assert facts == {
             "Asked": "pay_bonus(employee_id=42, amount=500), for user:mia",
-            "Why it waits": "It runs unasked only if amount is at most 100.",
+            "Why it waits": 'It runs unasked only if "amount" is at most 100.',
             "Who may answer": "A holder of hr:approve, other than the requester",
             "Refused answer": "by user:ann: user:ann lacks hr:approve",
             "Approved": "by user:boss: Well earned.",

@@ -20,6 +20,7 @@ def test_the_demo_shows_what_each_hop_gave_up_two_denials_a_held_call_a_loan_and
             "all identical",
         ):
             assert phrase in printed
+        assert printed.endswith("counterfoil console --db counterfoil.db")
         assert "555-01" not in printed
         assert printed.count("ran mail_water_order") == printed.count("held: ") == 1
 

@@ -225,3 +225,13 @@ async def test_the_work_of_a_search_does_not_grow_with_the_store(store):
 async def test_one_label_can_be_looked_up_among_events_alone(store):
     await store.append(Append("run/a", EMPTY, [Entry(b"1", [("key", "a")])], 1.0, labels=[("key", "b")]))
     assert [await store.any_event_has(("key", value)) for value in "abc"] == [True, False, False]
+
+
+async def test_all_streams_in_some_states_with_some_labels(store):
+    red, big = ("colour", "red"), ("size", "big")
+    for name, state, labels in ("a", "open", [red, big]), ("b", "shut", [red]), ("c", "gone", [red, big]):
+        await store.append(put(name, b"1", b"2")._replace(state=state, labels=labels))
+    [a] = await store.streams("a")
+    assert await store.all_in_states(["open", "shut"], [red, big]) == {(a.created_at, a.cursor, "a", 2)}
+    assert [row[2] for row in sorted(await store.all_in_states(["shut", "open"]))] == ["a", "b"]
+    assert await store.all_in_states([]) == set()

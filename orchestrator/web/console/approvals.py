@@ -85,7 +85,7 @@ def _typed(form: Mapping[str, str], number: int, value: Any) -> str:
 
 
 def _edited(arguments: Mapping[str, Any], form: Mapping[str, str]) -> dict[str, Any] | None:
-    """None if no field was changed."""
+    """Those that were changed, or None."""
     changes = {}
     for number, (name, value) in enumerate(arguments.items()):
         if (text := _typed(form, number, value)) != _as_field(value):
@@ -93,4 +93,4 @@ def _edited(arguments: Mapping[str, Any], form: Mapping[str, str]) -> dict[str, 
                 changes[name] = text if _is_plain(value) else from_json(text, allow_inf_nan=False)
             except ValueError:
                 raise BadRequest(f'Write {name} as JSON: 12.5, true, "text" or ["a", "list"].') from None
-    return {**arguments, **changes} if changes else None
+    return changes or None

@@ -57,6 +57,10 @@ def as_json(value: Any) -> str:
     return UNSAFE.sub(lambda found: json.dumps(found[0])[1:-1] if found[0] != "\x7f" else "\\u007f", text)
 
 
+def in_words(tool: str) -> str:
+    return (tool[:1].upper() + tool[1:]).replace("_", " ").strip() or tool
+
+
 def duration(seconds: float) -> str:
     for size, unit in (86400, "d"), (3600, "h"), (60, "min"):
         if seconds >= size:
@@ -81,7 +85,7 @@ _TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 _TEMPLATES.filters |= {"compact": compact, "as_json": as_json, "count": count, "duration": duration}
-_TEMPLATES.filters |= {"short_number": short_number, "thousands": "{:,}".format}
+_TEMPLATES.filters |= {"short_number": short_number, "thousands": "{:,}".format, "in_words": in_words}
 _TEMPLATES.globals |= {"assets": ASSETS, "viewer_markup": viewer.asset("run.html")}
 
 

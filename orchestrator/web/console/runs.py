@@ -37,7 +37,7 @@ def _time(visit: Visit, name: str) -> datetime | None:
 
 
 async def find_runs(visit: Visit) -> Response:
-    filters = _filters(visit, "status", "had")
+    filters = _filters(visit, "status", "had", "client")
     if before := visit.query("before"):
         await visit.run_of_tenant(before)
     runs = await visit.app.runs(**filters, before=before, limit=PAGE_SIZE + 1)
