@@ -119,7 +119,7 @@ class View:
 
 
 @overload
-def _waits(  # type: ignore[overload-overlap]
+def _waits(
     method: Method[P, Coroutine[Any, Any, Gate]],
 ) -> Method[P, "BlockingGate"]: ...
 @overload

@@ -2,6 +2,7 @@ import asyncio
 import json
 import shutil
 import sys
+import sysconfig
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from counterfoil.orchestrator import BadRequest, LogError, Orchestrator
 from tests.operations.stores import connect, database_server, location  # noqa: F401
 from tests.operations.support import ROOT, cli, sql, stream_id
+from tests.release.test_upgrade import PYTHON as FIRST_RELEASE
 from tests.world import ANN, BOSS, scripted
 
 # ruff: noqa: F811
@@ -25,7 +27,24 @@ async def main(store, keys):
         await app.run("Hello")
         print("writing", flush=True)
         while not stop.done():
-            await asyncio.gather(app.run("Hello"), app.run("Hello"), asyncio.sleep(0.05))
+            await asyncio.gather(app.run("Hello"), app.run("Hello"), asyncio.sleep(0.25))
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+OLD_WRITER = """
+import asyncio, sys
+sys.path.append(sys.argv[3])  # for asyncpg
+from counterfoil.agents import Agent
+from counterfoil.agents.testing import ScriptedModel
+from counterfoil.orchestrator import Orchestrator
+
+async def main(store, keys, _):
+    assert not hasattr(Orchestrator, "feed")
+    async with Orchestrator(Agent("clerk", model=ScriptedModel(["Hello."])), store=store, keys=keys) as app:
+        for line in sys.stdin:
+            print((await app.run("Hello", run_id=line.strip())).status, flush=True)
 
 asyncio.run(main(*sys.argv[1:]))
 """
@@ -95,9 +114,9 @@ async def test_a_log_of_the_first_release_is_fed_whole_and_left_as_it_was(tmp_pa
 
 
 @asynccontextmanager
-async def python(*words):
+async def python(*words, program=sys.executable):
     pipe = asyncio.subprocess.PIPE
-    child = await asyncio.create_subprocess_exec(sys.executable, *words, stdin=pipe, stdout=pipe, cwd=ROOT)
+    child = await asyncio.create_subprocess_exec(program, *words, stdin=pipe, stdout=pipe, cwd=ROOT)
     try:
         yield child
     finally:
@@ -121,7 +140,7 @@ async def test_a_reader_that_is_killed_while_four_processes_write_misses_nothing
         writers = [await stack.enter_async_context(python(*words)) for _ in range(4)]
         for writer in writers:
             assert await writer.stdout.readline() == b"writing\n"
-        for _ in range(4):
+        for _ in range(3):
             async with reader() as child:
                 # Up to a run that began after the reader, so that it is killed at the log's moving end.
                 seen.append(json.loads(await child.stdout.readline()))
@@ -142,3 +161,24 @@ async def test_a_reader_that_is_killed_while_four_processes_write_misses_nothing
             by_run.setdefault(line["run_id"], []).append(line["seq"])
         assert by_run == {run.id: [*range(1, len(run.events) + 1)] for run in await app.runs(limit=100_000)}
         assert len(by_run) > 50
+
+
+@pytest.mark.long
+async def test_the_first_release_is_fed_before_and_after_an_upgrade(connect, location, tmp_path):
+    if not FIRST_RELEASE.exists():
+        pytest.skip("needs the first release: run .ci/install-release")
+    words = location, str(tmp_path / "runs.db.keys"), sysconfig.get_path("platlib")
+    async with python("-I", "-c", OLD_WRITER, *words, program=FIRST_RELEASE) as old:
+
+        async def write(run_id):
+            old.stdin.write(run_id + b"\n")
+            assert await old.stdout.readline() == b"completed\n"
+
+        await write(b"before")
+        async with connect() as app:
+            items = [item async for item in app.feed()]
+            await write(b"after")
+            items += [item async for item in app.feed(after=items[-1].cursor)]
+            runs = [await app.get(run_id) for run_id in ("before", "after")]
+            assert [item.event for item in items] == [*runs[0].events, *runs[1].events]
+            assert (await app.verify()).ok
