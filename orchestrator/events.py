@@ -50,6 +50,13 @@ class Fork(Frozen):
     dry: bool = False
     """No tool runs."""
 
+    def last_counted(self, own_last: int) -> int:
+        """The original's last event that counts, for a conversation that has this fork up to `own_last`.
+
+        With progress, the fork's prompt is the original's, so to stop before one is to stop before both.
+        """
+        return 0 if self.progress and not own_last else self.at
+
 
 class Edit(Frozen):
     """The arguments that an approver puts in the place of a call's own, and what the host says of them."""

@@ -93,8 +93,14 @@ class _Tally:
 
 
 def spent(state: State, quota: Quota) -> Spending:
-    if quota.per != "run":
-        return state.spending.get(quota.counter, NOTHING)
+    if quota.per == "run":
+        return _spent_by_run(state, quota)
+    charged = state.spending.get(quota.counter, NOTHING)
+    # A dry fork's calls are charged to nobody, but it meets the quota where a real run would.
+    return charged + _spent_by_run(state, quota) if state.request.dry else charged
+
+
+def _spent_by_run(state: State, quota: Quota) -> Spending:
     tally, made = state.cached((quota.counter, *quota.totals), _Tally), state.agents[ROOT].made
     for call in (state.calls[id] for id in made[tally.counted :]):
         if counts(quota, call):

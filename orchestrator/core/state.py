@@ -62,6 +62,18 @@ class AgentState:
     def name(self) -> str:
         return self.grant.agent
 
+    @property
+    def is_below_checks(self) -> bool:
+        """What it writes reaches the user only through an answer that has to be checked."""
+        return self.parent is not None and any(above.is_checked for above in self.parent.lineage())
+
+    @property
+    def holds_unchecked(self) -> bool:
+        """Whether it has been told something, or has given an answer, that no check has passed."""
+        has_answered = self.messages and self.messages[-1].role == "assistant" and not self.messages[-1].calls
+        is_accepted = self.ending is not None and self.ending.reason is None
+        return bool(self.unchecked or (has_answered and not is_accepted))
+
     def lineage(self) -> Iterator["AgentState"]:
         agent: AgentState | None = self
         while agent:

@@ -130,6 +130,8 @@ def stop(
 ) -> Decisions:
     """End an agent and its subtree, leaving every call with exactly one result."""
     yield from stop_calls(state, agent, reason, message, facts)
+    # Otherwise cancelling at the right moment would get a prompt past the checks, as the next run's history.
+    unusable_prompt = unusable_prompt or (agent.is_checked and agent.holds_unchecked)
     has_history = agent.parent is None and state.request.session is not None
     yield ev.AgentEnded(
         grant=agent.grant.id,

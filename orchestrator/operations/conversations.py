@@ -69,7 +69,7 @@ async def transcript(log: Log, session: str, user: Principal, before: str | None
     runs: list[list[Said]] = []
     with suppress(Gone):  # the session was erased just now, as a whole
         if before is not None:
-            found = await _run_before(log, await _own_request(log, before, user, session))
+            found = await _run_before(log, await _own_request(log, before, user, session), 1)
         elif run_id := await _latest_run(log, user, session):
             found = await _whole_run(log, run_id)
         else:
@@ -77,7 +77,7 @@ async def transcript(log: Log, session: str, user: Principal, before: str | None
         while found and len(runs) < limit:
             journal, last_event = found
             request = journal.state.request
-            found = await _run_before(log, request)
+            found = await _run_before(log, request, last_event)
             said = await _said(journal, last_event, has_original=bool(request.fork and found))
             runs += [said] if said else []
         return [said for run in reversed(runs) for said in run]
@@ -89,13 +89,14 @@ async def _whole_run(log: Log, run_id: str) -> tuple[Journal, int]:
     return journal, len(journal.events)
 
 
-async def _run_before(log: Log, request: ev.RunRequested) -> tuple[Journal, int] | None:
+async def _run_before(log: Log, request: ev.RunRequested, own_last: int) -> tuple[Journal, int] | None:
     """With the position of its last event that counts. A fork leads on into its original's session."""
     if request.after:
         return await _whole_run(log, request.after)
     if request.fork:
         with suppress(Gone):
-            return await Journal.load(log, request.fork.run, trusted=False), request.fork.at
+            original = await Journal.load(log, request.fork.run, trusted=False)
+            return original, request.fork.last_counted(own_last)
     return None
 
 

@@ -29,15 +29,20 @@ async def read_edit(
         raise BadRequest(f"Only the application that has {call.tool} can read new arguments for it.")
     if bearing_on_calls(today) != bearing_on_calls(tool):
         raise Conflict(f"{call.tool} has changed since the call was made. The user has to ask again.")
+    for agent in call.agent.lineage():  # today's lookups will be asked about each of them
+        spec = services.catalogue.agents.get(agent.name)
+        if spec is None or spec.requires != catalogue.agents[agent.name].requires:
+            raise Conflict(f"{agent.name} has changed since the call was made. Answer it with no edit.")
     if not isinstance(changes, Mapping):
         raise BadRequest('arguments= takes those that change, by name, such as {"amount": 250}.')
     for name in changes.keys() - tool.kinds.keys():
         raise BadRequest(f"{call.tool} has no argument {name!r}. It has: {', '.join(tool.kinds) or 'none'}.")
     try:
         text = to_text(dict(changes))
+        size_bytes = len(text.encode())
     except (ValueError, TypeError, RecursionError) as error:
         raise BadRequest(f"The new arguments are not JSON data. {error}") from None
-    if len(text.encode()) > (most := catalogue.limits.max_argument_bytes):
+    if size_bytes > (most := catalogue.limits.max_argument_bytes):
         raise BadRequest(f"Arguments may take at most {most} bytes (Limits.max_argument_bytes).")
     arguments = await in_thread_if_large(len(text) + len(call.raw), partial(_freeze, services, call, text))
     redact = (await journal.log.streams.keys()).redact
@@ -64,5 +69,7 @@ def _freeze(services: Services, call: CallState, text: str) -> dict[str, Any]:
         new = services.toolkit.tools[call.tool].freeze(sent, max_nesting)
     except ToolError as error:
         raise BadRequest(f"The new arguments don't fit {call.tool}. {error.message}") from None
+    except Exception as error:  # the tool's own validator may raise anything
+        raise BadRequest(f"{call.tool} could not read the new arguments. Give other values.") from error
     merged = {**old, **{name: new[name] for name in changes if name in new}}
     return {name: value for name, value in merged.items() if name in new or name not in changes}

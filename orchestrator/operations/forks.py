@@ -33,8 +33,10 @@ async def fork_request(
     user = _user(services, journal.state, user)
     if request.gate:
         raise BadRequest(f"Run {run_id} is a gate, so its conversation is in another program. Fork it there.")
-    if dry and session is not None:
-        raise BadRequest("A dry fork has no session, since its calls never happened. Leave session= out.")
+    if request.dry and not dry:
+        raise BadRequest(f"Run {run_id} is a dry fork, whose calls never happened. Give dry=True.")
+    if (dry or request.trial) and session is not None:
+        raise BadRequest("A dry fork has no session, and nor has a trial run. Leave session= out.")
     if at is not None and (type(at) is not int or not 1 <= at <= len(journal.events)):
         raise BadRequest(f"at= takes the position of one of this run's events, 1 to {len(journal.events)}.")
     if request.after and not journal.state.start:
@@ -84,7 +86,7 @@ def _user(services: Services, state: State, given: Principal | None) -> Principa
         return given
     if then and services.host.source:
         return Principal(then.id, tenant=then.tenant)
-    if state.request.sourced:
+    if state.request.sourced or state.withheld:
         raise BadRequest(
             f"Run {state.id} had its permissions from a permission source, and this orchestrator has none. "
             "Give user=, with what they hold today."
@@ -93,20 +95,21 @@ def _user(services: Services, state: State, given: Principal | None) -> Principa
 
 
 async def _messages_up_to(journal: Journal, at: int) -> tuple[list[Message], list[int]]:
-    """The entry agent's, from its prompt on, and the position of the event that added each.
+    """The entry agent's, from its prompt on, and the position of the event that settled each.
 
-    A turn whose calls did not all have their results by then is left out.
+    Left out are a turn whose calls did not all have their results by then, and what no check had passed.
     """
     request = journal.state.request
+    is_checked = ROOT in journal.state.agents and journal.state.agents[ROOT].is_checked
     state, added_at = begin(request), list[int]()
     async for seq in paced(range(1, at + 1)):
         fold(state, journal.events[seq - 1], seq)
-        if root := state.agents.get(ROOT):
+        root = state.agents.get(ROOT)
+        if root and not root.awaited and not (is_checked and root.holds_unchecked):
             added_at += [seq] * (len(root.messages) - len(request.history) - len(added_at))
     if not (root := state.agents.get(ROOT)):
         return [], []
-    messages = root.messages[len(request.history) :]
-    return (messages[:-1] if root.awaited else messages), added_at
+    return root.messages[len(request.history) :][: len(added_at)], added_at
 
 
 def _with_readable(files: Files, messages: Sequence[Message]) -> tuple[Message, ...]:

@@ -42,6 +42,8 @@ async def propose(
     peaks, learning = Peaks(needs, window), Sweep(log, _each(selected), today)
 
     def learn(recording: Recording) -> None:
+        if recording.request.dry:  # its calls never happened, and are often those of an incident
+            return
         retrial = Retrial(recording, today)
         with naming_damage(retrial):
             needs.add_run(retrial)

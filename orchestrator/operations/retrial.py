@@ -367,6 +367,8 @@ class Retrial:
         unasked = asked and asked.permission != rule.permission  # the log keeps only the one that mattered
         by = self._changes.user(answer.by, self._known, [rule.permission] if unasked else [])
         changed = answer.model_copy(update={"by": by, "lookups": self._changes.lookups(answer.lookups)})
+        if answer.edit and self._inherited(call.agent, "denied"):  # its agent may no longer exist
+            return Judged(call, call.shown_arguments, before, before)
         if edit := answer.edit:
             lookups = {name: self._changes.lookups(getattr(edit, name)) for name in _EDIT_LOOKUPS}
             changed = changed.model_copy(update={"edit": edit.model_copy(update=lookups)})

@@ -142,8 +142,8 @@ async def _search_session(
     here = known.sources(state, catalogue)
     unknown = {target: need for target, need in wanted if not here.vouching(target, need)}
     found = {target: target for target in unknown}
-    request = state.request
-    while unknown and (before := await _run_before(log, request)):
+    request, last_event = state.request, state.seq
+    while unknown and (before := await _run_before(log, request, last_event)):
         earlier, last_event = before
         there = known.sources(earlier, catalogue)
         for number, (target, need) in enumerate(list(unknown.items())):
@@ -158,14 +158,19 @@ async def _search_session(
     return tuple(found.values())
 
 
-async def _run_before(log: Log, request: ev.RunRequested) -> tuple[State, int] | None:
+async def _run_before(log: Log, request: ev.RunRequested, own_last: int) -> tuple[State, int] | None:
     """The run that this one's conversation continues, and the position of its last event that counts."""
     if request.after:
         state = (await Journal.load(log, request.after)).state
         return state, state.seq
     if request.fork:
         with suppress(Gone):  # a fork outlives the erasure of its original, which then vouches for nothing
-            return (await Journal.load(log, request.fork.run)).state, request.fork.at
+            state, last = (
+                (await Journal.load(log, request.fork.run)).state,
+                request.fork.last_counted(own_last),
+            )
+            # A later result would be found first, and hide a prompt that counts.
+            return replace(state, results=[result for result in state.results if result[0] <= last]), last
     return None
 
 

@@ -116,7 +116,7 @@ class Spans:
     ) -> ModelOutcome:
         model = None
         with suppress(Exception):  # `asking` meets the same error, and reports it
-            model = self._toolkit.model(agent.name)
+            model = self._toolkit.model(agent.name, agent.model)
         if isinstance(model, Workflow):  # its turns would be counted as model calls
             self.enter(agent)
             return await asking

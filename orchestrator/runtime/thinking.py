@@ -49,9 +49,8 @@ class Thinking:
 
         async def ask(request: ModelRequest) -> ev.ModelReplied | ev.ModelFailed:
             # A summary is not for the user, and an answer that has to be checked is not for them yet.
-            asking = self._ask(
-                state, agent, request, None if too_many or agent.is_checked else emit, too_many
-            )
+            is_private = too_many or agent.is_checked or agent.is_below_checks
+            asking = self._ask(state, agent, request, None if is_private else emit, too_many)
             return await (spans.chat(agent, request, asking) if spans else asking)
 
         outcome = await ask(sent := attach(request, files, limits))

@@ -102,12 +102,14 @@ def updates(event: ev.Event, state: State, *, streamed: bool = False) -> Iterato
 
 def is_shown(event: ev.ModelReplied, state: State) -> bool:
     """A summary is not for the user, and of an agent with checks only the answer that passed them is."""
-    return not event.summary and not state.agents[event.grant].is_checked
+    agent = state.agents[event.grant]
+    return not (event.summary or agent.is_checked or agent.is_below_checks)
 
 
 def checked_answer(event: ev.AgentEnded, state: State) -> str:
     agent = state.agents[event.grant]
-    return agent.messages[-1].content if agent.is_checked and event.reason is None else ""
+    has_passed = agent.is_checked and event.reason is None
+    return agent.messages[-1].content if has_passed and not agent.is_below_checks else ""
 
 
 def _about_call(

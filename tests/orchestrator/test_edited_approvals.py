@@ -5,9 +5,9 @@ from typing import Annotated
 import pytest
 from pydantic import AfterValidator, Field
 
-from counterfoil.agents import Agent, Approval, Related, Workflow, call, tool
+from counterfoil.agents import Agent, Approval, Related, Workflow, call, delegate, tool
 from counterfoil.credentials import Principal, Range, Scope
-from counterfoil.orchestrator import BadRequest, Forbidden, Orchestrator, Quota
+from counterfoil.orchestrator import BadRequest, Conflict, Forbidden, Orchestrator, Quota
 from tests.world import ANN, APPROVE, BOSS, REFUND, of_type, reasons, results, scripted
 
 pytestmark = pytest.mark.anyio
@@ -160,3 +160,47 @@ async def test_only_the_application_can_edit(serve, office, db, clock):
     async with Orchestrator(store=db, clock=clock) as operator:
         with pytest.raises(BadRequest, match="Only the application"):
             await operator.approve(run.id, run.pending[0].id, by=BOSS, arguments={"amount": 1})
+
+
+async def test_an_edit_meets_code_in_which_its_agent_is_gone(serve, office):
+    async def on_duty(ctx, name):
+        return [(ctx.user.id, "viewer", name)]
+
+    turns, requires = (
+        [call(office.refund, order_id=7, amount=500), "Done."],
+        Related("viewer", "order:1", on_duty),
+    )
+    clerk = scripted("clerk", turns, tools=[office.refund], requires=requires)
+    async with serve(scripted("lead", [delegate(clerk, "Pay."), "Done."], delegates=[clerk])) as app:
+        edited, waits = [await app.run("Refund me.", user=ANN) for _ in range(2)]
+        await app.approve(edited.id, edited.pending[0].id, by=BOSS, arguments={"amount": 250})
+        await app.resume(edited.id)
+    async with serve(scripted("lead", turns, tools=[office.refund])) as app:
+        with pytest.raises(Conflict, match="clerk has changed"):
+            await app.approve(waits.id, waits.pending[0].id, by=BOSS, arguments={"amount": 250})
+
+
+async def test_what_if_tries_an_edit_on_code_in_which_its_agent_is_gone(serve, office):
+    turns = [call(office.refund, order_id=7, amount=500), "Done."]
+    clerk = scripted("clerk", turns, tools=[office.refund])
+    async with serve(scripted("lead", [delegate(clerk, "Pay."), "Done."], delegates=[clerk])) as app:
+        run = await app.run("Refund me.", user=ANN)
+        await app.approve(run.id, run.pending[0].id, by=BOSS, arguments={"amount": 250})
+        await app.resume(run.id)
+    async with serve(scripted("lead", turns, tools=[office.refund])) as app:
+        assert {flip.after for flip in (await app.what_if(run.id)).flips} == {"denied"}
+        assert (await app.propose()).unused.tools == ["refund"]
+
+
+async def test_a_validator_that_breaks_on_an_edit_leaves_the_call_waiting(serve):
+    @tool(permission=REFUND, approval=Approval(APPROVE))
+    async def pay(currency: Annotated[str, AfterValidator({"euro": "EUR"}.__getitem__)]) -> str:
+        """Pay money back."""
+        return currency
+
+    async with serve(scripted("clerk", [call(pay, currency="euro")], tools=[pay])) as app:
+        run = await app.run("Refund me.", user=ANN)
+        for currency in ("mark", "\ud800"):
+            with pytest.raises(BadRequest):
+                await app.approve(run.id, run.pending[0].id, by=BOSS, arguments={"currency": currency})
+        assert (await app.get(run.id)).pending == run.pending

@@ -1,9 +1,10 @@
 from datetime import timedelta
+from typing import Annotated
 
 import pytest
 from pydantic import BaseModel
 
-from counterfoil.agents import Agent, Approval, File, Known, Message, ToolCall, call, delegate, tool
+from counterfoil.agents import Agent, Approval, File, Known, Message, ToolCall, Vouches, call, delegate, tool
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import BadRequest, Conflict, Forbidden, Limits, Quota
 from tests.world import ANN, BOSS, QUERY, REFUND, reasons, results, scripted, shown
@@ -252,3 +253,63 @@ async def test_a_narrower_scope_goes_on_from_the_transcript(serve, office):
         await app.run("Why?", session="narrow", history=await app.transcript("wide", user=ANN), **narrow)
         sent = [message.content for message in clerk.model.requests[-2].messages]
         assert sent == ["What do I owe?", "You owe a little.", "Why?"]
+
+
+async def test_an_edited_message_is_gone_from_a_fork_of_a_fork_too(serve, office):
+    def mailer(request):
+        last = request.messages[-1]
+        if last.role == "tool":
+            return "Noted."
+        return call(send, to="bob@ours.example") if last.content == "Send." else call(office.get, order_id=7)
+
+    ann = Principal(ANN.id, {"mail:send", QUERY})
+    async with serve(scripted("mailer", mailer, tools=[send, office.get])) as app:
+        run = await app.run("It is bob@ours.example.", user=ann, session="chat")
+        again = await app.fork(run.id, at=len(run.events), session="again")
+        edited = await app.fork(again.id, prompt="Send.", session="edited")
+        assert (edited.status, await said(app, "edited")) == ("waiting", ["Send."])
+
+
+async def test_a_later_voucher_does_not_hide_that_the_user_had_named_a_target(serve):
+    class Contact(BaseModel):
+        email: Annotated[str, Vouches("email")]
+
+    @tool(public=True, read_only=True)
+    async def find() -> Contact:
+        """Find a contact."""
+        return Contact(email="bob@ours.example")
+
+    def mailer(request):
+        asked = {"Send.": call(send, to="bob@ours.example"), "It is bob@ours.example.": call(find)}
+        return asked.get(request.messages[-1].content, "Done.")
+
+    async with serve(scripted("mailer", mailer, tools=[send, find])) as app:
+        run = await app.run("It is bob@ours.example.", user=MAILER)
+        fork = await app.fork(run.id, at=position(run, "model.requested"), prompt="Send.")
+        assert fork.status == "completed"
+
+
+async def test_what_a_dry_fork_or_a_trial_saw_stays_out_of_real_conversations(serve, office):
+    admin = Principal("user:admin", {QUERY, "counterfoil:trial"})
+    async with serve(scripted("clerk", [call(office.get, order_id=7), "Done."], tools=office.tools)) as app:
+        dry = await app.fork((await app.run("Look.", user=ANN)).id, dry=True)
+        with pytest.raises(BadRequest, match="dry=True"):
+            await app.fork(dry.id, at=len(dry.events), session="real")
+        assert (await app.fork(dry.id, dry=True)).calls[0].result == dry.calls[0].result
+        trial = await app.trial("Look.", by=admin, reason="A test.")
+        with pytest.raises(BadRequest, match="no session"):
+            await app.fork(trial.id, at=len(trial.events), session="real")
+
+
+async def test_a_dry_fork_meets_a_quota_where_a_real_run_would_and_widens_no_proposal(serve, office):
+    def clerk(*turns):
+        return scripted("clerk", [*turns, "Done."], tools=office.tools)
+
+    quotas = [Quota(per="user", window=timedelta(days=1), totals={"amount": 100})]
+    async with serve(clerk(call(office.get, order_id=7)), quotas=quotas) as app:
+        run = await app.run("Look.", user=ANN)
+    async with serve(clerk(*[call(office.settle, order_id=7, amount=60)] * 2), quotas=quotas) as app:
+        fork = await app.fork(run.id, dry=True)
+        proposal = await app.propose()
+        assert list(proposal.scopes["clerk"].tools) == ["get_water_order"]
+        assert (len(fork.calls), reasons(fork)) == (1, ["quota"])

@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from datetime import timedelta
 
 import anyio
 import pytest
@@ -111,3 +112,79 @@ async def test_an_interrupted_check_runs_again_and_the_model_does_not(serve):
         run = await app.resume(run.id)
     assert (run.output, len(desk.model.requests)) == ("Hello.", 1)
     assert [event.subject for event in of_type(run, "check.requested")] == ["prompt", "answer", "answer"]
+
+
+def sent(agent):
+    return " ".join(message.content for request in agent.model.requests for message in request.messages)
+
+
+async def test_cancelling_a_run_gets_nothing_past_its_checks(serve):
+    latch = Latch()
+
+    async def slow(message, ctx):
+        if message.content == "A secret.":
+            await latch.hold()
+        no_secrets(message, ctx)
+
+    def asker(request):
+        return ask("Which?") if request.messages[-1].content == "Ask." else "Hello."
+
+    desk = scripted("desk", asker, asks=True, checks=[slow])
+    async with serve(desk) as app:
+        run = await app.submit("A secret.", user=ANN, session="chat")
+        await latch.reached.wait()
+        await app.cancel(run.id)
+        run = await app.run("Ask.", user=ANN, session="chat")
+        await app.answer(run.id, run.questions[0].id, "The secret one.", by=ANN)
+        await app.cancel(run.id)
+        assert (await app.run("Hi.", user=ANN, session="chat")).output == "Hello."
+    assert "secret" not in sent(desk)
+
+
+@pytest.mark.parametrize("session", [None, "chat"])
+@pytest.mark.parametrize("prompt", ["A secret.", "Ask."])
+async def test_no_fork_sends_the_model_what_a_check_refused(serve, session, prompt):
+    def asker(request):
+        return ask("Which?") if request.messages[-1].content == "Ask." else "Hello."
+
+    desk = scripted("desk", asker, asks=True, checks=[no_secrets])
+    async with serve(desk) as app:
+        run = await app.run(prompt, user=ANN, session=session)
+        for question in run.questions:
+            await app.answer(run.id, question.id, "The secret one.", by=ANN)
+        run = await app.resume(run.id)
+        assert run.reason == "check_refused"
+        for at in range(1, len(run.events) + 1):
+            await app.fork(run.id, at=at)
+            await app.fork(run.id, at=at, prompt="Hi.")
+    assert "secret" not in sent(desk)
+
+
+async def test_a_branch_shows_the_answer_that_passed_and_no_other(serve, clock):
+    desk = scripted("desk", ["A secret.", "On file.", "Bye."], checks=[no_secrets])
+
+    async def answers(at):
+        said = await app.transcript(f"at-{at}", user=ANN)
+        return [each.text for each in said if each.role == "assistant"]
+
+    async with serve(desk) as app:
+        run = await app.run("Tell me.", user=ANN)
+        clock.advance(days=2)
+        points = range(1, len(run.events) + 1)
+        for at in points:
+            await app.fork(run.id, at=at, prompt="Thanks.", session=f"at-{at}")
+        before = [await answers(at) for at in points]
+        await app.erase(older_than=timedelta(days=1))
+        assert [await answers(at) for at in points] == before
+        assert before[-1] == ["On file.", "Bye."] and "secret" not in str(before)
+
+
+async def test_nothing_streams_from_below_an_agent_with_checks(serve):
+    clerk = scripted("clerk", ["The secret is 7."])
+    careful = scripted("careful", ["The code is 7."], checks=[no_secrets])
+    turns = [[delegate(clerk, "Look."), delegate(careful, "Look.")], "On file."]
+    async with serve(scripted("lead", turns, delegates=[clerk, careful], checks=[no_secrets])) as app:
+        async with app.stream("Tell me.", user=ANN) as stream:
+            assert "".join([update.text async for update in stream]) == "On file."
+        run = await stream.result()
+        assert "".join([update.text async for update in app.watch(run.id)]) == "On file."
