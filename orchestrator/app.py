@@ -329,6 +329,11 @@ class Orchestrator:
         outside_tools("wait for a run")
         return self._describe(await self._owner.settle(checked_id(run_id), caller=False))
 
+    async def wait_for_change(self, run: Run) -> None:
+        """Wait until a run has gone on from how you got it, as when an approver answers. It only reads."""
+        outside_tools("wait for a run")
+        await watch.wait_for_change(self._owner, run.id, len(run.events))
+
     def watch(self, run_id: str, *, after: str | None = None) -> AsyncGenerator[Update, None]:
         """A run's updates, past ones first, until it ends or waits. It neither drives the run nor cancels it.
 

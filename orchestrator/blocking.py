@@ -205,6 +205,7 @@ class Blocking(View):
     open = _waits(Orchestrator.open)
     get = _waits(Orchestrator.get)
     wait = _waits(Orchestrator.wait)
+    wait_for_change = _waits(Orchestrator.wait_for_change)
     watch = _waits(Orchestrator.watch)
     transcript = _waits(Orchestrator.transcript)
     sessions = _waits(Orchestrator.sessions)

@@ -52,6 +52,13 @@ async def watch(dispatcher: Dispatcher[Any], run_id: str, after: str | None) -> 
             change.cancel()
 
 
+async def wait_for_change(dispatcher: Dispatcher[Any], run_id: str, known_events: int) -> None:
+    journal = await Journal.load(dispatcher.log, run_id, trusted=False)
+    if len(journal.events) <= known_events and not journal.state.ending:
+        await dispatcher.wait_for_change(journal.stream, journal.head)
+        dispatcher.require_open()
+
+
 class Told(NamedTuple):
     """The start of an unfinished reply that a watcher has been given."""
 

@@ -2,7 +2,7 @@
 
 from counterfoil.agents.extras import require
 
-for _module in "mcp", "authlib", "jinja2":
+for _module in "mcp", "authlib", "jinja2", "ag_ui":
     require(_module, "server")  # before the imports below, which would fail without naming the fix
 
 from counterfoil.orchestrator.web.asgi import service  # noqa: E402

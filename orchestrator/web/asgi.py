@@ -19,6 +19,7 @@ from counterfoil.orchestrator.errors import Unavailable
 from counterfoil.orchestrator.runtime.host import logger
 from counterfoil.orchestrator.web.addresses import is_loopback, origin_of, secure_url
 from counterfoil.orchestrator.web.callers import Anonymous, Authenticate, Resource
+from counterfoil.orchestrator.web.chat.endpoint import ChatEndpoint
 from counterfoil.orchestrator.web.console.doors import Door, HostDoor
 from counterfoil.orchestrator.web.console.sign_in import ProviderDoor, SignIn
 from counterfoil.orchestrator.web.console.site import Console
@@ -46,7 +47,7 @@ def service(
     requests_per_minute: int = 1_200,
     max_open_requests: int = 32,
 ) -> ASGIApp:
-    """An ASGI application that serves the agents' tools at `/mcp` and `/mcp/NAME`.
+    """An ASGI application that serves the agents' tools at `/mcp` and `/mcp/NAME`, and a chat at `/chat`.
 
     `url` is where callers reach it. `authenticate` is `OIDC(...)`, or your own `async (request)` that
     returns a Principal or None. With your own, `issuer` tells clients where to get a token.
@@ -116,7 +117,7 @@ class Service:
         routes: list[BaseRoute] = [Route("/health", self._health), *self._mcp_routes("/mcp", self._agents[0])]
         for agent in self._agents:
             routes += self._mcp_routes(f"/mcp/{agent}", agent)
-        routes += console_routes
+        routes += self._chat_routes() + console_routes
         if path:  # for a proxy that leaves it in
             routes.append(Mount(path, routes=list(routes)))
         self._router = CORSMiddleware(
@@ -157,13 +158,27 @@ class Service:
         async def handle(scope: Scope, receive: Receive, send: Send) -> None:
             await self._mcp().handle(agent, scope, receive, send)
 
-        resource = Resource(self.url + path, setup_of(self._app).permission_source is not None)
-        routes: list[BaseRoute] = [
-            Route(path, Guarded(handle, self._guard, resource, self.url + METADATA + path))
-        ]
-        if not isinstance(self._guard.authenticate, Anonymous):
-            routes.append(Route(METADATA + path, partial(self._metadata, resource, agent)))
+        return [Route(path, self._guarded(path, handle)), *self._metadata_routes(path, agent)]
+
+    def _chat_routes(self) -> list[BaseRoute]:
+        setup, routes = setup_of(self._app), list[BaseRoute]()
+        names = [agent.name for agent in setup.agents if (setup.models or {}).get(agent.name, agent.model)]
+        paths = [("/chat", name) for name in names[:1]] + [(f"/chat/{name}", name) for name in names]
+        for path, agent in paths:
+            endpoint = ChatEndpoint(self._app, agent, self.url + path, self._approval_url)
+            routes += endpoint.routes(path, partial(self._guarded, path)) + self._metadata_routes(path, agent)
         return routes
+
+    def _resource(self, path: str) -> Resource:
+        return Resource(self.url + path, setup_of(self._app).permission_source is not None)
+
+    def _guarded(self, path: str, handle: ASGIApp) -> ASGIApp:
+        return Guarded(handle, self._guard, self._resource(path), self.url + METADATA + path)
+
+    def _metadata_routes(self, path: str, agent: str) -> list[BaseRoute]:
+        if isinstance(self._guard.authenticate, Anonymous):
+            return []
+        return [Route(METADATA + path, partial(self._metadata, self._resource(path), agent))]
 
     async def _metadata(self, resource: Resource, agent: str, _: Request) -> Response:
         """RFC 9728: where a client gets a token, and what it should ask for."""

@@ -1,0 +1,1 @@
+"""A chat endpoint in the AG-UI protocol."""
