@@ -8,7 +8,7 @@ from tests.world import ANN, scripted
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_workers_run_is_watched_transcribed_and_counted(serve, office):
+async def test_a_workers_run_is_watched_transcribed_counted_and_fed(serve, office):
     answer = ModelReply(text="42.5", usage=Usage(input_tokens=7))
     async with serve(scripted("clerk", [call(office.get, order_id=7), answer], tools=office.tools)) as app:
         run = await app.submit("My bill?", user=ANN, session="s", stream=True)
@@ -19,3 +19,4 @@ async def test_a_workers_run_is_watched_transcribed_and_counted(serve, office):
         ]
         assert [said.text for said in await app.transcript("s", user=ANN)] == ["My bill?", "42.5"]
         assert [group.total_tokens for group in await app.usage()] == [7]
+        assert [item.event async for item in app.feed()] == (await app.get(run.id)).events
