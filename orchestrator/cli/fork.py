@@ -79,7 +79,8 @@ async def fork(
 
 def _attempts(run: Run) -> list[Attempt]:
     """Each distinct call, as its model asked for it."""
-    calls = {call.id: call for call in (*run.calls, *run.denials, *run.pending)}
+    questions = {getattr(event, "call", None) for event in run.events if event.type == "question.asked"}
+    calls = {call.id: call for call in (*run.calls, *run.denials, *run.pending) if call.id not in questions}
     attempts = (
         Attempt(signature(call.tool, dict(sorted(_asked(call).items()))), _verdict(call))
         for call in sorted(calls.values(), key=lambda call: call.at)
@@ -93,6 +94,6 @@ def _asked(call: Call) -> dict[str, object]:
 
 def _verdict(call: Call) -> str:
     """The first one, since what an approver did next is no part of a dry fork."""
-    if call.expires_at and call.reason != "question_expired":
+    if call.expires_at:
         return "needs approval"
     return f"denied ({call.reason})" if call.reason else "allowed"

@@ -109,7 +109,8 @@ async def _messages_up_to(journal: Journal, at: int) -> tuple[list[Message], lis
             added_at += [seq] * (len(root.messages) - len(request.history) - len(added_at))
     if not (root := state.agents.get(ROOT)):
         return [], []
-    return root.messages[len(request.history) :][: len(added_at)], added_at
+    settled = root.messages[len(request.history) :][: len(added_at)]
+    return [*settled, WITHDRAWN] if root.ending and root.ending.withdrawn else settled, added_at
 
 
 def _with_readable(files: Files, messages: Sequence[Message]) -> tuple[Message, ...]:

@@ -1,8 +1,6 @@
 """What a dry fork's calls get in place of running: the results that the original run recorded."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import CallState, State
@@ -27,12 +25,11 @@ class RecordedResults:
         if self._by_call is None:
             self._by_call = await self._read(fork.run)
             for _, made, _ in state.results:  # under an earlier driver
-                self._count(_key(made.tool, made.arguments))
-        key = _key(call.tool, call.arguments)
-        recorded = self._by_call.get(key) or self._by_call.get(_key(call.tool, call.sent))
+                self._count(_keys(made)[0])
+        recorded = next(filter(None, map(self._by_call.get, _keys(call))), None)
         if not recorded:
             return ev.CallReturned(call=call.id, code=501, message=NOT_RECORDED)
-        position = sum(seq <= fork.at for seq, _ in recorded) + self._count(key)
+        position = sum(seq <= fork.at for seq, _ in recorded) + self._count(_keys(call)[0])
         _, returned = recorded[min(position, len(recorded) - 1)]
         return returned.model_copy(update={"call": call.id})
 
@@ -50,12 +47,12 @@ class RecordedResults:
         files = Files(self._log, original.request)
         for seq, call, returned in original.results:
             returned = returned.model_copy(update={"files": files.readable(returned.files)})
-            # Also as the model wrote it, since a default such as a new id differs from one run to the next.
-            as_sent = [] if call.original_arguments is not None else [_key(call.tool, call.sent)]
-            for key in {_key(call.tool, call.arguments), *as_sent}:
+            for key in set(_keys(call)):
                 found.setdefault(key, []).append((seq, returned))
         return found
 
 
-def _key(tool: str, arguments: Mapping[str, Any] | None) -> str:
-    return json.dumps([tool, arguments], sort_keys=True)
+def _keys(call: CallState) -> list[str]:
+    """As it was made. Then as the model wrote it, since a default such as a new id differs in each run."""
+    forms = [call.arguments] if call.original_arguments is not None else [call.arguments, call.sent]
+    return [json.dumps([call.tool, arguments], sort_keys=True) for arguments in forms]

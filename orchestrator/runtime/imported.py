@@ -17,6 +17,8 @@ Imported = Iterable[object]
 
 MAX_FILE_BYTES = 50_000_000
 """Of all the files in a history, which are stored in one commit with its run's request."""
+OPENING = Message(role="user", content="(The conversation begins.)", correction=True)
+"""Put before a greeting, since some providers want the user to speak first. No transcript shows it."""
 FORM = 'Give a list such as [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}].'
 
 
@@ -26,6 +28,7 @@ def read_history(given: Imported, max_bytes: int) -> tuple[Message, ...]:
     messages: list[Message] = []
     unanswered: dict[str | None, str] = {}
     """The latest calls that have no result yet: by the caller's id, ours."""
+    asked: list[str | None] = []
     size_bytes = 0
     for number, item in enumerate(given, 1):
         message = _as_message(item, number)
@@ -50,6 +53,11 @@ def read_history(given: Imported, max_bytes: int) -> tuple[Message, ...]:
                 files=message.files,
             )
         )
+        if calls:
+            asked = [call.id for call in calls]
+        elif answers and not unanswered:  # a turn's results go in the order of its calls, as our own do
+            results = {result.call_id: result for result in messages[-len(asked) :]}
+            messages[-len(asked) :] = [results[id] for id in asked]
         texts = [message.role, message.content, *(call.name + call.arguments for call in calls)]
         size_bytes += sum(len(text.encode(errors="replace")) for text in texts)
         if size_bytes > max_bytes:
@@ -61,7 +69,7 @@ def read_history(given: Imported, max_bytes: int) -> tuple[Message, ...]:
             f"The call {next(iter(unanswered))!r} in the history has no result right after it. "
             'Add a message with role="tool" and that call_id, or leave the call out.'
         )
-    return tuple(messages)
+    return (OPENING, *messages) if messages and messages[0].role == "assistant" else tuple(messages)
 
 
 def _as_message(item: object, number: int) -> Message:

@@ -250,3 +250,15 @@ async def test_two_tools_of_one_name_are_refused(framework, shop, serve):
     async with serve(look) as app:
         with pytest.raises(DefinitionError, match="each have a tool named 'look'"):
             await framework.start(await app.open(user=ANN), shop.tools, Script())
+
+
+async def test_an_edited_call_runs_on_the_approvers_arguments_and_the_model_is_told(framework, shop, serve):
+    script = Script(Ask("refund", BIG))
+    async with serve(*shop.declared) as app:
+        gate = await app.open(user=ANN, run_id="t")
+        assert await framework.start(gate, shop.tools, script)
+        await app.approve("t", (await app.get("t")).pending[0].id, by=BOSS, arguments={"amount": 250})
+        assert not await framework.resume(gate, shop.tools, script)
+        await finish(app, gate)
+    assert shop.ran == [("refund", 7, 250, "user:ann")]
+    assert json.loads(script.heard[0])["edited_arguments"] == {"order_id": 7, "amount": 250}

@@ -129,6 +129,11 @@ async def test_a_dry_forks_request_reaches_no_approver_and_runs_nothing_if_appro
         await app.approve(fork.id, fork.pending[0].id, by=BOSS)
     async with serve(clerk) as app:
         assert ((await app.resume(fork.id)).calls[0].code, office.ran) == (501, [])
+        await app.approve(run.id, run.pending[0].id, by=BOSS)
+        await app.resume(run.id)
+        fork = await app.fork(run.id, dry=True)
+        await app.approve(fork.id, fork.pending[0].id, by=BOSS, arguments={"amount": 250})
+        assert (await app.resume(fork.id)).calls[0].code == 501  # and not the result of paying 500
 
 
 async def test_equal_calls_get_their_results_in_order(serve):

@@ -96,3 +96,13 @@ async def test_a_long_session_of_the_first_release_goes_on_and_gets_its_copies(f
         assert run.output.split() == prompts
         assert (await app.replay(run.id)).identical
         assert (await app.verify()).ok
+
+
+async def test_a_run_that_the_first_release_left_waiting_is_edited_and_forked(first_release, db):
+    first_release("start")
+    async with application(db) as app:
+        await app.approve("r", "g2-2-1", by=BOSS, arguments={"amount": 250})
+        assert [made.result for made in (await app.resume("r")).calls] == ["paid 250"]
+        fork = await app.fork("r", dry=True, user=ANN)
+        assert [request.arguments["amount"] for request in fork.pending] == [500]
+        assert (await app.replay("r")).identical and (await app.what_if("r")).flips == []

@@ -430,3 +430,14 @@ async def test_a_no_op_provider_turns_spans_off_whatever_the_global_one(traces, 
         async with Orchestrator(scripted("a", ["Hi."]), tracer_provider=provider) as app:
             await app.run("Hi.")
         assert len(traces.spans) == count
+
+
+async def test_a_chat_span_names_the_model_that_was_fallen_back_on():
+    def down(request):
+        raise ModelError("It is down.")
+
+    first, second, traces = ScriptedModel(down), ScriptedModel(["Hello."]), Traces()
+    first.name, second.name = "large", "small"
+    async with traces.app(Agent("clerk", model=[first, second])) as app:
+        await app.run("Hi.", user=ANN)
+    assert [span.attributes["gen_ai.request.model"] for span in traces.named("chat")] == ["large", "small"]

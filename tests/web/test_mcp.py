@@ -160,3 +160,17 @@ async def test_a_tools_files_reach_the_client(provider):
     assert "7.pdf" in text.text
     assert (image.mime_type, b64decode(image.data)) == ("image/png", b"photo")
     assert (pdf.resource.mime_type, b64decode(pdf.resource.blob)) == ("application/pdf", b"invoice")
+
+
+async def test_a_repeated_call_runs_once_on_the_approvers_arguments_and_says_so(provider):
+    shop, big = Shop(), {"order_id": 7, "amount": 500}
+    async with shop.app() as app, signed_in(app, provider, BOTH) as client:
+        waiting = told(await client.call_tool("refund", big))
+        await app.approve(waiting["run"], waiting["requests"][0], by=BOSS, arguments={"amount": 250})
+        assert (
+            await client.call_tool("refund", {**big, "amount": 250})
+        ).is_error  # another call, which waits
+        result = await client.call_tool("refund", big)
+        assert json.loads(result.content[-1].text)["edited_arguments"] == {"order_id": 7, "amount": 250}
+        assert (await client.call_tool("refund", big)).is_error
+    assert shop.refunds == [(7, 250)]
