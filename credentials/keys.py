@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from counterfoil.credentials import group_seals
 from counterfoil.credentials.errors import BadSignature, KeysError, UnknownKey
 from counterfoil.credentials.keyfile import KeyFile, Stamp
 
@@ -22,7 +23,9 @@ REDACTED = "[redacted]"
 _FILE_VERSION = 1
 # A JWT's signed text holds neither a space nor a NUL, so no seal can stand for a token's signature.
 _SEAL_DOMAIN = b"counterfoil seal 1\0"
+_GROUP_DOMAIN = b"counterfoil group seal 1\0"
 _ID_BYTES, _SEAL_BYTES = 9, 73
+_SEAL_LENGTHS = [_SEAL_BYTES + n * group_seals.HASH_BYTES for n in range(group_seals.MOST_LEVELS + 1)]
 _TOKEN_START = "eyJhbGciOiJFUzI1NiIsImtpZCI6"  # {"alg":"ES256","kid":
 # A whole block or, failing that, what a cut left of one. Neither search passes the next five dashes.
 _PEM = re.compile(
@@ -144,10 +147,11 @@ class Keys:
         """Raises UnknownKey or BadSignature unless a key of this ring sealed this data."""
         from counterfoil.credentials.es256 import base64url
 
-        if len(seal) != _SEAL_BYTES:
+        if len(seal) not in _SEAL_LENGTHS:
             raise BadSignature(f"a seal has {_SEAL_BYTES} bytes, and this one has {len(seal)}")
-        key = self._public(base64url(seal[:_ID_BYTES]))
-        if not key.verifies(_SEAL_DOMAIN + data, seal[_ID_BYTES:]):
+        key, path = self._public(base64url(seal[:_ID_BYTES])), seal[_SEAL_BYTES:]
+        signed = _GROUP_DOMAIN + group_seals.root_of(data, path) if path else _SEAL_DOMAIN + data
+        if not key.verifies(signed, seal[_ID_BYTES:_SEAL_BYTES]):
             raise BadSignature(f"the key {key.kid} did not sign this data")
 
     def redact(self, text: str) -> str:
@@ -186,6 +190,26 @@ class Keys:
             if self._file:
                 self._file.replace(ring.encode())
             self._ring = ring
+
+
+def group_signer(keys: Keys) -> Callable[[Sequence[bytes]], list[bytes]]:
+    """Gives a seal for each text, with few signatures. It keeps to the key that signs now."""
+    signer = keys._signer()
+
+    def sign_all(texts: Sequence[bytes]) -> list[bytes]:
+        seals = []
+        for start in range(0, len(texts), group_seals.MOST_TEXTS):
+            group = texts[start : start + group_seals.MOST_TEXTS]
+            if len(group) == 1:
+                signed, paths = _SEAL_DOMAIN + group[0], [b""]
+            else:
+                root, paths = group_seals.root_and_paths(group)
+                signed = _GROUP_DOMAIN + root
+            shared = signer.public.id + signer.sign(signed)
+            seals += [shared + path for path in paths]
+        return seals
+
+    return sign_all
 
 
 def _read(file: KeyFile) -> _Ring:

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from counterfoil.store.errors import Conflict, StoreError
-from counterfoil.store.records import EMPTY, Append, Head, chain, label_digest
+from counterfoil.store.records import EMPTY, Append, Head, Sealer, chain, label_digest
 
 MAX_NAME_BYTES = 1024
 MAX_CALL_BYTES = 256 * 2**20
 ROW_OVERHEAD_BYTES = 64
 
 
-class Write(NamedTuple):
+@dataclass(slots=True)
+class Write:
     """An append that has been checked and hashed, so that it can't fail the group that it joins."""
 
     stream: str
@@ -26,6 +26,7 @@ class Write(NamedTuple):
     events: list[tuple[int, bytes, bytes]]  # seq, body, hash
     event_labels: list[tuple[int, bytes]]  # seq, digest
     labels: set[bytes]
+    sealer: Sealer | None
 
 
 Call = list[Write]
@@ -48,7 +49,9 @@ def size_of(appends: Sequence[Append]) -> int:
     """About how many bytes one caller's appends are."""
     size = 0
     for append in appends:
-        size += ROW_OVERHEAD_BYTES * (1 + len(append.labels)) + len(append.seal or b"")
+        size += ROW_OVERHEAD_BYTES * (1 + len(append.labels)) + (
+            len(append.seal) if isinstance(append.seal, bytes) else 0
+        )
         for body, labels in append.entries:
             size += ROW_OVERHEAD_BYTES * (1 + len(labels)) + len(body)
     if size > MAX_CALL_BYTES:
@@ -69,17 +72,30 @@ def _write(append: Append, replaces: bool) -> Write:
         )
     if not math.isfinite(at):
         raise StoreError(f"An append's time must be a finite number of epoch seconds, not {at}.")
+    seal, sealer = (None, seal) if callable(seal) else (seal, None)
     if not isinstance(seal, bytes | None) or not isinstance(state, str | None):
-        raise TypeError("A seal must be bytes or None, and a state text or None.")
+        raise TypeError("A seal must be bytes, a function or None, and a state text or None.")
     head = EMPTY if replaces else after
     events, event_labels = [], []
     for body, entry_labels in entries:
         head = chain(head, body)
         events.append((head.seq, bytes(body), head.hash))
-        for digest in {*map(label_digest, entry_labels)}:
-            event_labels.append((head.seq, digest))
+        if entry_labels:
+            event_labels += [(head.seq, digest) for digest in {*map(label_digest, entry_labels)}]
     digests = {*map(label_digest, labels)}
-    return Write(stream, after, head, float(at), seal, state, replaces, events, event_labels, digests)
+    return Write(stream, after, head, float(at), seal, state, replaces, events, event_labels, digests, sealer)
+
+
+def add_seals(calls: Iterable[Call]) -> None:
+    """Ask each function that stands in for a seal."""
+    waiting: dict[Sealer, list[Write]] = {}
+    for call in calls:
+        for write in call:
+            if write.sealer:
+                waiting.setdefault(write.sealer, []).append(write)
+    for sealer, writes in waiting.items():
+        for write, seal in zip(writes, sealer([(each.stream, each.head) for each in writes]), strict=True):
+            write.seal = seal
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """The values that go into a store and come out of it, and the two hashes of its format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -37,18 +37,23 @@ class Entry(NamedTuple):
     labels: tuple[Label, ...] = ()
 
 
+Sealer = Callable[[Sequence[tuple[str, Head]]], Sequence[bytes]]
+"""Gives a seal for each stream's name and new head."""
+
+
 class Append(NamedTuple):
     """Entries for one stream, to be written only if its head is still `after`.
 
-    `at` is in epoch seconds. `seal` is kept with the new head, in place of the last one. `state` replaces
-    the stream's unless it is None. `labels` join those of the stream as a whole.
+    `at` is in epoch seconds. `seal` is kept with the new head, in place of the last one. A function in
+    its place is called just before the commit, once for all the appends in it that have that function.
+    `state` replaces the stream's unless it is None. `labels` join those of the stream as a whole.
     """
 
     stream: str
     after: Head
     entries: Sequence[Entry]
     at: float
-    seal: bytes | None = None
+    seal: bytes | Sealer | None = None
     state: str | None = None
     labels: Sequence[Label] = ()
 

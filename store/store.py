@@ -9,7 +9,7 @@ from typing import Self
 from weakref import WeakSet
 
 from counterfoil.store.batching import Batcher
-from counterfoil.store.changes import Call, names_in, prepare, size_of, storable
+from counterfoil.store.changes import Call, add_seals, names_in, prepare, size_of, storable
 from counterfoil.store.database import Chunk, Database, Rows
 from counterfoil.store.errors import Damaged, Forked, StoreError
 from counterfoil.store.feed import FRESH_SECONDS, Feed
@@ -195,6 +195,7 @@ class Store:
     async def _commit(
         self, database: Database, watcher: Watcher, calls: list[Call]
     ) -> Sequence[StoreError | None]:
+        add_seals(calls)
         async with self._writing:
             try:
                 return await database.commit(calls)

@@ -5,9 +5,9 @@ The messages that this builds are hashed into the log, so they are part of the s
 
 import hashlib
 import json
+from collections.abc import Callable
 from decimal import Decimal
-from functools import singledispatch
-from typing import Any
+from typing import Any, TypeVar, get_args, get_type_hints
 
 from counterfoil.agents.files import File
 from counterfoil.agents.messages import Message, ToolCall, Usage
@@ -22,6 +22,8 @@ NO_TOOLS = "The sub-agent had no tools, so it could not look up or do anything."
 EDITED = "An approver changed the arguments. The call was made with `edited_arguments`, and not with yours."
 MOST_UNCOLLECTED = 256
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
+Handler = TypeVar("Handler", bound=Callable[[Any, State], None])
+_HANDLERS: dict[type[ev.Event], Callable[[Any, State], None]] = {}
 
 
 def begin(request: ev.RunRequested) -> State:
@@ -39,7 +41,8 @@ def evolve(state: State, event: ev.Event) -> None:
         is_driven = state.status == "running" and not isinstance(event, ev.Command | ev.RunResumed)
         if is_driven or state.request.gate:  # an idle gate is not at rest, so its lifetimes run on
             state.active_at = event.at
-    _evolve(event, state)
+    if handler := _HANDLERS.get(type(event)):  # some events matter only for the decisions that follow them
+        handler(event, state)
 
 
 def extend_history(history: str, message: Message) -> str:
@@ -54,18 +57,19 @@ def extend_history_by_json(history: str, message: bytes) -> str:
     return hashlib.sha256(history.encode() + message).hexdigest()[:32]
 
 
-@singledispatch
-def _evolve(event: ev.Event, state: State) -> None:
-    """Some events matter only for the decisions that follow them."""
+def _handles_its_event(handler: Handler) -> Handler:
+    kinds = get_type_hints(handler)["event"]
+    _HANDLERS.update(dict.fromkeys(get_args(kinds) or [kinds], handler))
+    return handler
 
 
-@_evolve.register
+@_handles_its_event
 def _rules_changed(event: ev.RulesChanged, state: State) -> None:
     assert event.rules > state.rules.version, "a run never goes back to older rules"
     state.rules = VERSIONS[event.rules]
 
 
-@_evolve.register
+@_handles_its_event
 def _run_driven(event: ev.RunStarted | ev.RunResumed, state: State) -> None:
     if isinstance(event, ev.RunStarted):
         state.start = event
@@ -77,40 +81,40 @@ def _run_driven(event: ev.RunStarted | ev.RunResumed, state: State) -> None:
             _make_ready(state, agent)
 
 
-@_evolve.register
+@_handles_its_event
 def _run_paused(event: ev.RunPaused, state: State) -> None:
     state.status, state.abandoned = "queued", event.abandoned
 
 
-@_evolve.register
+@_handles_its_event
 def _session_blocked(event: ev.SessionBlocked, state: State) -> None:
     state.blocked_by = event.by
 
 
-@_evolve.register
+@_handles_its_event
 def _time_passed(event: ev.TimePassed, state: State) -> None:
     if event.grant:
         _make_ready(state, state.agents[event.grant])
 
 
-@_evolve.register
+@_handles_its_event
 def _deadlines_shifted(event: ev.DeadlinesShifted, state: State) -> None:
     for agent in state.expiring.values():
         expires_at = (agent.grant.expires_at or 0) + event.seconds
         agent.grant = agent.grant.model_copy(update={"expires_at": expires_at})
 
 
-@_evolve.register
+@_handles_its_event
 def _run_waiting(event: ev.RunWaiting, state: State) -> None:
     state.status, state.abandoned = "waiting", False
 
 
-@_evolve.register
+@_handles_its_event
 def _run_ended(event: ev.RunEnded, state: State) -> None:
     state.status, state.ending = event.status, event
 
 
-@_evolve.register
+@_handles_its_event
 def _grant_issued(event: ev.GrantIssued, state: State) -> None:
     if event.call:
         call = state.calls[event.call]
@@ -151,24 +155,24 @@ def _prompt(agent: AgentState, message: Message) -> None:
         agent.unchecked.append(message)
 
 
-@_evolve.register
+@_handles_its_event
 def _token_issued(event: ev.TokenIssued, state: State) -> None:
     state.tokens[event.claims.jti] = event.claims
 
 
-@_evolve.register
+@_handles_its_event
 def _tools_offered(event: ev.ToolsOffered, state: State) -> None:
     state.agents[event.grant].offer = event
 
 
-@_evolve.register
+@_handles_its_event
 def _model_requested(event: ev.ModelRequested, state: State) -> None:
     agent = state.ready.pop(event.grant)
     agent.requests += 1
     _assign(state, agent, Job("think", event.grant, agent.requests))
 
 
-@_evolve.register
+@_handles_its_event
 def _model_replied(event: ev.ModelReplied, state: State) -> None:
     agent, reply = state.agents[event.grant], event.reply
     _assign(state, agent, None)
@@ -196,7 +200,7 @@ def _model_replied(event: ev.ModelReplied, state: State) -> None:
     _say(agent, message)
 
 
-@_evolve.register
+@_handles_its_event
 def _model_failed(event: ev.ModelFailed, state: State) -> None:
     agent = state.agents[event.grant]
     agent.failures.append(event)
@@ -205,12 +209,12 @@ def _model_failed(event: ev.ModelFailed, state: State) -> None:
     _assign(state, agent, None)
 
 
-@_evolve.register
+@_handles_its_event
 def _model_switched(event: ev.ModelSwitched, state: State) -> None:
     state.agents[event.grant].model = event.model
 
 
-@_evolve.register
+@_handles_its_event
 def _check_requested(event: ev.CheckRequested, state: State) -> None:
     agent = state.agents[event.grant]
     state.ready.pop(event.grant, None)
@@ -219,7 +223,7 @@ def _check_requested(event: ev.CheckRequested, state: State) -> None:
     _assign(state, agent, Job("check", event.grant, agent.requests))
 
 
-@_evolve.register
+@_handles_its_event
 def _check_answered(event: ev.CheckAnswered, state: State) -> None:
     agent = state.agents[event.grant]
     _assign(state, agent, None)
@@ -228,13 +232,13 @@ def _check_answered(event: ev.CheckAnswered, state: State) -> None:
         _make_ready(state, agent)
 
 
-@_evolve.register
+@_handles_its_event
 def _model_postponed(event: ev.ModelPostponed, state: State) -> None:
     agent = state.agents[event.grant]
     _assign(state, agent, Job("wait", event.grant, agent.requests, event.seconds))
 
 
-@_evolve.register
+@_handles_its_event
 def _output_rejected(event: ev.OutputRejected, state: State) -> None:
     agent = state.agents[event.grant]
     agent.corrections += 1
@@ -243,7 +247,7 @@ def _output_rejected(event: ev.OutputRejected, state: State) -> None:
     _make_ready(state, agent)
 
 
-@_evolve.register
+@_handles_its_event
 def _agent_ended(event: ev.AgentEnded, state: State) -> None:
     agent = state.agents[event.grant]
     agent.ending = event
@@ -256,7 +260,7 @@ def _agent_ended(event: ev.AgentEnded, state: State) -> None:
         _settle(state, agent.call, event.code, event.message, agent.output)
 
 
-@_evolve.register
+@_handles_its_event
 def _call_prepared(event: ev.CallPrepared, state: State) -> None:
     call = state.calls[event.call]
     call.at, call.instructions = event.at, event.instructions
@@ -265,7 +269,7 @@ def _call_prepared(event: ev.CallPrepared, state: State) -> None:
     _withhold(state, event.withheld)
 
 
-@_evolve.register
+@_handles_its_event
 def _call_allowed(event: ev.CallAllowed, state: State) -> None:
     call = state.calls[event.call]
     call.phase, call.objects = "running", event.objects
@@ -277,7 +281,7 @@ def _call_allowed(event: ev.CallAllowed, state: State) -> None:
             _charge_call(payer, call)
 
 
-@_evolve.register
+@_handles_its_event
 def _call_denied(event: ev.CallDenied, state: State) -> None:
     call = state.calls[event.call]
     call.denial, call.objects = event, event.objects or call.objects
@@ -285,7 +289,7 @@ def _call_denied(event: ev.CallDenied, state: State) -> None:
     _settle(state, call, event.code, event.message)
 
 
-@_evolve.register
+@_handles_its_event
 def _call_returned(event: ev.CallReturned, state: State) -> None:
     call = state.calls[event.call]
     call.returned, call.unknown = event, event.code == 504
@@ -294,7 +298,7 @@ def _call_returned(event: ev.CallReturned, state: State) -> None:
         _settle(state, call, event.code, event.message, event.result, event.files)
 
 
-@_evolve.register
+@_handles_its_event
 def _call_interrupted(event: ev.CallInterrupted, state: State) -> None:
     call = state.calls[event.call]
     if event.outcome == "retry":
@@ -304,24 +308,24 @@ def _call_interrupted(event: ev.CallInterrupted, state: State) -> None:
         _settle(state, call, 504, event.message)
 
 
-@_evolve.register
+@_handles_its_event
 def _approval_requested(event: ev.ApprovalRequested, state: State) -> None:
     call = state.waiting[event.call] = state.calls[event.call]
     call.phase, call.expires_at, call.targets = "waiting", event.expires_at, event.targets
     _assign(state, call, None)
 
 
-@_evolve.register
+@_handles_its_event
 def _approval_answered(event: ev.ApprovalAnswered, state: State) -> None:
     state.calls[event.call].answer = event
 
 
-@_evolve.register
+@_handles_its_event
 def _approval_refused(event: ev.ApprovalRefused, state: State) -> None:
     state.calls[event.call].answer = None
 
 
-@_evolve.register
+@_handles_its_event
 def _approval_granted(event: ev.ApprovalGranted, state: State) -> None:
     call = state.waiting.pop(event.call)
     call.approved = True
@@ -333,7 +337,7 @@ def _approval_granted(event: ev.ApprovalGranted, state: State) -> None:
         state.approved[call.id] = call
 
 
-@_evolve.register
+@_handles_its_event
 def _question_asked(event: ev.QuestionAsked, state: State) -> None:
     call = state.waiting[event.call] = state.calls[event.call]
     call.phase, call.expires_at = "waiting", event.expires_at
@@ -341,17 +345,17 @@ def _question_asked(event: ev.QuestionAsked, state: State) -> None:
     _assign(state, call, None)
 
 
-@_evolve.register
+@_handles_its_event
 def _question_answered(event: ev.QuestionAnswered, state: State) -> None:
     state.calls[event.call].user_answer = state.seq, event
 
 
-@_evolve.register
+@_handles_its_event
 def _answer_refused(event: ev.AnswerRefused, state: State) -> None:
     state.calls[event.call].user_answer = None
 
 
-@_evolve.register
+@_handles_its_event
 def _answer_accepted(event: ev.AnswerAccepted, state: State) -> None:
     call = state.waiting[event.call]
     assert call.user_answer
@@ -361,18 +365,18 @@ def _answer_accepted(event: ev.AnswerAccepted, state: State) -> None:
     _settle(state, call, None, None, answer.text, answer.files)
 
 
-@_evolve.register
+@_handles_its_event
 def _gate_opened(event: ev.GateOpened, state: State) -> None:
     state.status, state.catalogue = "open", event.catalogue
     _withhold(state, event.withheld)
 
 
-@_evolve.register
+@_handles_its_event
 def _user_prompted(event: ev.UserPrompted, state: State) -> None:
     state.prompts.append((state.seq, event))
 
 
-@_evolve.register
+@_handles_its_event
 def _call_opened(event: ev.CallOpened, state: State) -> None:
     assert state.agents[event.grant].outside and event.call not in state.calls
     call = open_call(state, state.agents[event.grant], event.call, event.tool, event.arguments)
@@ -385,12 +389,12 @@ def _call_opened(event: ev.CallOpened, state: State) -> None:
         state.uncollected[call.id] = call
 
 
-@_evolve.register
+@_handles_its_event
 def _call_parked(event: ev.CallParked, state: State) -> None:
     _let_go(state, state.calls[event.call])
 
 
-@_evolve.register
+@_handles_its_event
 def _call_claimed(event: ev.CallClaimed, state: State) -> None:
     call = state.calls[event.call]
     _let_go(state, call)
@@ -403,7 +407,7 @@ def _call_claimed(event: ev.CallClaimed, state: State) -> None:
             _make_ready(state, below.child)
 
 
-@_evolve.register
+@_handles_its_event
 def _agent_finished(event: ev.AgentFinished, state: State) -> None:
     agent = state.agents[event.grant]
     if not agent.ending:

@@ -18,11 +18,18 @@ class FilterAnswers:
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, str], Refusal | None] = {}
+        self.filtered: dict[str, tuple[object, ...]] = {}
+        """By grant: all else that the filter read when it last ran on these answers."""
 
     def get(self, relation: str, object: str, ask: Callable[[], Refusal | None]) -> Refusal | None:
         if (relation, object) not in self._known:
             self._known[relation, object] = ask()
         return self._known[relation, object]
+
+
+Passed = set[tuple[str, str, str]]
+"""Each a user, a relation and an object that passed as a call's only relation check."""
+MOST_PASSED = 2000
 
 
 @dataclass(slots=True)
@@ -32,6 +39,8 @@ class Facts:
     previous: Catalogue
     """The catalogue before this input. It differs when a run resumes on changed code."""
     filter_answers: FilterAnswers = field(default_factory=FilterAnswers)
+    passed: Passed | None = None
+    """What live runs share of this graph, if it has no condition or loan. Replay asks every question."""
 
 
 class Answers(NamedTuple):

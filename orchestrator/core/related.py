@@ -11,7 +11,7 @@ from typing import Any
 
 from counterfoil.agents.specs import RelatedSpec, template_fields
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator.core.facts import Facts
+from counterfoil.orchestrator.core.facts import MOST_PASSED, Facts
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.core.trace import Question, Refusal
 from counterfoil.orchestrator.events import Lookups
@@ -44,9 +44,17 @@ def unrelated(
     if not needs:
         return None
     try:
-        check = _checker(state, facts, user, arguments)
+        most = facts.catalogue.limits.max_objects
+        # Several checks share one budget of steps, so only a lone one is sure to go as it did before.
+        passed = facts.passed if len(needs) == 1 and not needs[0].lookup else None
+        check = None
         for need in needs:
-            for name in objects(need, arguments, facts.catalogue.limits.max_objects):
+            names = objects(need, arguments, most)
+            passed = passed if len(names) == 1 else None
+            if passed is not None and (user.id, need.relation, names[0]) in passed:
+                return None
+            check = check or _checker(state, facts, user, arguments)
+            for name in names:
                 extra = lookups.get(lookup_key(need, name)) if need.lookup else ()
                 if extra is None:
                     return Refusal("host_unavailable", f"the lookup for {name} did not answer")
@@ -55,6 +63,10 @@ def unrelated(
                     questions.append(Question(user.id, need.relation, name, arguments, extra))
                 if not related:
                     return Refusal("relation", f"{user.id} is not {need.relation} of {name}")
+        if passed is not None:
+            if len(passed) >= MOST_PASSED:
+                passed.clear()
+            passed.add((user.id, need.relation, name))
     except Unnamed as error:
         return error.refusal
     except RelationError as error:
@@ -89,6 +101,8 @@ def never_related(
 
 
 def _ask_for_filter(state: State, facts: Facts, user: Principal, need: RelatedSpec) -> Refusal | None:
+    if facts.passed and (user.id, need.relation, need.object) in facts.passed:
+        return None
     graph, now = under_rules(state, facts.graph), moment(state.now)
     any_object = bool(template_fields(need.object))
     target = _type_of(need) if any_object else need.object

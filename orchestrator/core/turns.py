@@ -1,5 +1,7 @@
 """A model's turns: the request, the reply with the calls that it opens, and how the agent ends."""
 
+from operator import is_
+
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.calls import on_opened
 from counterfoil.orchestrator.core.denials import deny, interrupt
@@ -38,10 +40,21 @@ def take_turn(state: State, agent: AgentState, facts: Facts) -> Decisions:
 
 
 def filter_tools(state: State, agent: AgentState, facts: Facts) -> Decisions:
+    filtered = facts.filter_answers.filtered
+    before = filtered.get(agent.grant.id)
+    if before and all(map(is_, before, _read_by_filter(state, agent, facts))):
+        return
     tools, delegates = offer(state, agent, facts)
     asks, last = offers_questions(state, agent, facts), agent.offer
     if not last or (last.tools, last.delegates, last.asks) != (tools, delegates, asks):
         yield ev.ToolsOffered(grant=agent.grant.id, tools=tools, delegates=delegates, asks=asks)
+    if all(payer.grant.max_calls is None for payer in agent.lineage()):  # or each call may change the offer
+        filtered[agent.grant.id] = _read_by_filter(state, agent, facts)
+
+
+def _read_by_filter(state: State, agent: AgentState, facts: Facts) -> tuple[object, ...]:
+    """While these and the graph's answers are the very same objects, the last offer stands."""
+    return agent, agent.offer, state.user, state.rules, facts.catalogue
 
 
 def _has_spent_its_tokens(agent: AgentState) -> bool:

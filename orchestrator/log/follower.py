@@ -7,6 +7,7 @@ import weakref
 import anyio
 
 from counterfoil import store as db
+from counterfoil.orchestrator.core.facts import Passed
 from counterfoil.orchestrator.log import snapshots
 from counterfoil.orchestrator.log.folding import Folded, Folder
 from counterfoil.orchestrator.log.pacing import Pacer
@@ -35,6 +36,8 @@ class Follower:
         self.snapshot: SnapshotTaken | None = None
         """The last that is known to be stored."""
         self.snapshot_is_faulty = False
+        self.passed: Passed = set()
+        """Of the newest revision."""
         self.newly_opened = False
         """Until its owner has seen whether a snapshot is due."""
 
@@ -99,6 +102,8 @@ class Follower:
         if self._folded is None:
             self.newly_opened = True
             self._leave_when_idle()
+        if folded is not self._folded:
+            self.passed = set()
         self._folded, self._seen = folded, folded.head
 
     async def _starting_point(self, pacer: Pacer, trusted: bool) -> Folded:
@@ -133,7 +138,7 @@ class Follower:
             if this.lock.locked() or loop.time() < this._used_at + IDLE_SECONDS:
                 loop.call_later(IDLE_SECONDS / 4, look)
             else:
-                this._folded = None
+                this._folded, this.passed = None, set()
 
         loop = asyncio.get_running_loop()
         loop.call_later(IDLE_SECONDS, look, context=contextvars.Context())

@@ -9,7 +9,7 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.decide import decide
 from counterfoil.orchestrator.core.evolve import begin, evolve
-from counterfoil.orchestrator.core.facts import Facts, FilterAnswers
+from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.rules import TODAY, VERSIONS
 from counterfoil.orchestrator.core.state import State
 from counterfoil.orchestrator.errors import BadRequest, Gone, LogError, NotFound
@@ -21,6 +21,8 @@ from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS, StreamErased
 from counterfoil.orchestrator.log.streams import BrokenLog
 from counterfoil.orchestrator.quota import Spending
+
+_NAME_THEIR_CATALOGUE = ev.RunStarted, ev.RunResumed, ev.GateOpened
 
 
 def checked_id(run_id: str) -> str:
@@ -118,11 +120,13 @@ class Journal:
 
     async def read_quotas(self, drafts: Iterable[ev.Input]) -> None:
         """Before these are fed: catch up with what the user and the tenant have spent."""
-        for catalogue in {id(found): found for found in map(self._catalogue_for, drafts)}.values():
-            await self._bill.refresh(catalogue)
+        last = None
+        for draft in drafts:
+            if (catalogue := self._catalogue_for(draft)).shared_quotas and catalogue is not last:
+                await self._bill.refresh(last := catalogue)
 
     def _catalogue_for(self, draft: ev.Input) -> Catalogue:
-        if isinstance(draft, ev.RunStarted | ev.RunResumed | ev.GateOpened):
+        if isinstance(draft, _NAME_THEIR_CATALOGUE):
             return self.log.catalogues[draft.catalogue]
         return self.catalogue
 
@@ -161,11 +165,7 @@ class Journal:
     def _take(self, event: ev.Input) -> list[ev.Decision]:
         previous, decisions = self.catalogue, []
         self._add(event)
-        graph, known = self.tenant.graph.at(event.revision), self._facts
-        # Where time plays no part, the filter's questions have the same answers until the graph changes.
-        still_valid = known and known.graph is graph and graph.timeless
-        filter_answers = known.filter_answers if known and still_valid else FilterAnswers()
-        facts = self._facts = Facts(self.catalogue, graph, previous, filter_answers)
+        facts = self._facts = self._facts_at(event.revision, previous)
         for decision in decide(self.state, event, facts):
             self._add(decision)
             decisions.append(decision)
@@ -174,6 +174,15 @@ class Journal:
                 if call.attempts == 1 and not self.state.request.dry:
                     self._bill.add_call(facts.catalogue, call)
         return decisions
+
+    def _facts_at(self, revision: int, previous: Catalogue) -> Facts:
+        """Where time plays no part, the graph's answers stay the same until it changes."""
+        catalogue, graph, last = self.catalogue, self.tenant.graph.at(revision), self._facts
+        if last and last.graph is graph and last.passed is not None:
+            if last.catalogue is catalogue and last.previous is previous:
+                return last
+            return Facts(catalogue, graph, previous, last.filter_answers, last.passed)
+        return Facts(catalogue, graph, previous, passed=self.tenant.graph.passed if graph.timeless else None)
 
     def _add(self, event: ev.Event) -> None:
         evolve(self.state, event)

@@ -5,6 +5,8 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import State
 
 Labels = tuple[tuple[str, str], ...]
+_NEVER_LABELLED = {ev.ModelRequested, ev.ModelReplied, ev.CallPrepared}
+"""The commonest such events, which are spared the tests below."""
 
 
 def key_label(run_id: str, grant: str, key: str) -> tuple[str, str]:
@@ -13,6 +15,8 @@ def key_label(run_id: str, grant: str, key: str) -> tuple[str, str]:
 
 def labels(event: ev.Event, state: State) -> tuple[Labels, Labels]:
     """The labels of an event that `state` already holds, and those that it adds to its run."""
+    if type(event) in _NEVER_LABELLED:
+        return (), ()
     if isinstance(event, ev.CallAllowed | ev.CallDenied):
         tool = ("tool", state.calls[event.call].tool)
         objects = (("object", name) for name in event.objects)

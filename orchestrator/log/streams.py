@@ -11,12 +11,14 @@ import anyio
 
 from counterfoil import store as db
 from counterfoil.credentials import BadSignature, Keys, KeysError, UnknownKey
+from counterfoil.credentials.keys import group_signer
 from counterfoil.orchestrator.errors import LogError
 from counterfoil.orchestrator.events import Event
 from counterfoil.orchestrator.log.codec import decode, encode
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import KEYS, KeyPublished
 from counterfoil.store.changes import size_of
+from counterfoil.store.records import Sealer
 from counterfoil.store.store import MAX_BYTES_HASHED_ON_LOOP
 
 notices = logging.getLogger("counterfoil.reading")
@@ -33,6 +35,10 @@ class BrokenLog(LogError):
 
 def sealed_text(store_id: str, stream: str, head: db.Head) -> bytes:
     return f"{store_id}\n{stream}\n{head.seq}\n{head.hash.hex()}".encode()
+
+
+def _head_after(append: db.Append, start: db.Head) -> db.Head:
+    return reduce(db.chain, [entry.body for entry in append.entries], start)
 
 
 async def check_chain(stream: str, records: Sequence[db.Record], head: db.Head) -> db.Head:
@@ -124,6 +130,7 @@ class Streams:
         self._create = create_keys
         self._keys: Keys | None = None
         self._published: set[str] = set()
+        self._sealers: dict[str, Sealer] = {}
         self._keys_from_log: Keys | None = None
         self._lock = anyio.Lock()
 
@@ -178,20 +185,34 @@ class Streams:
         return keys
 
     def seal(self, append: db.Append, keys: Keys, start: db.Head | None = None) -> tuple[db.Append, db.Head]:
-        head = reduce(db.chain, (entry.body for entry in append.entries), start or append.after)
+        head = _head_after(append, start or append.after)
         return append._replace(seal=keys.sign(sealed_text(self.store.id, append.stream, head))), head
 
     async def append(self, *appends: db.Append) -> db.Head:
         """All or nothing. Returns the new head of the first stream."""
-        keys = await self.signer(appends[0].at)
+        keys, first = await self.signer(appends[0].at), appends[0]
+        is_small = size_of(appends) <= MAX_BYTES_HASHED_ON_LOOP
+        # Where a run comes to rest it gets a seal of its own, which is short and which every release reads.
+        if is_small and first.state in ("running", "open"):
+            sealer = self._group_sealer(keys)
+            await self.store.append(*(append._replace(seal=sealer) for append in appends))
+            return _head_after(first, first.after)
 
         def seal_all() -> list[tuple[db.Append, db.Head]]:
             return [self.seal(append, keys) for append in appends]
 
-        is_small = size_of(appends) <= MAX_BYTES_HASHED_ON_LOOP
         sealed = seal_all() if is_small else await anyio.to_thread.run_sync(seal_all)
         await self.store.append(*(append for append, _ in sealed))
         return sealed[0][1]
+
+    def _group_sealer(self, keys: Keys) -> Sealer:
+        """The same function for as long as the key stays, so that a commit's appends share signatures."""
+        if keys.kid not in self._sealers:
+            sign_all, store_id = group_signer(keys), self.store.id
+            self._sealers = {
+                keys.kid: lambda heads: sign_all([sealed_text(store_id, *each) for each in heads])
+            }
+        return self._sealers[keys.kid]
 
     async def read(
         self, stream: str, after: db.Head = db.EMPTY, *, trusted: bool

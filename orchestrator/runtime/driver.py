@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from counterfoil import store as db
@@ -29,9 +30,11 @@ class Driver:
         self._tenure = Tenure(journal, fence)
         self._wallet = Wallet(access, journal, self._wake.set)
         self._inbox = Inbox(journal, self._tenure, self._wallet)
-        self._jobs = Jobs(services, access, journal, self._wallet, self.publisher, self._spans, self._receive)
+        self._failures: list[Exception] = []
+        # Not a method: with no reference back to the driver, a finished run is freed without the collector.
+        receive = partial(_receive, self._inbox, self._failures, self._wake)
+        self._jobs = Jobs(services, access, journal, self._wallet, self.publisher, self._spans, receive)
         self._stop: Stop | None = None
-        self._failure: Exception | None = None
         self._leaving = False
 
     def poke(self, newer: State | None = None) -> None:
@@ -74,19 +77,12 @@ class Driver:
         """After `run` has raised a `StoreError`: try again to record what its tools returned."""
         await self._leave(ev.CallReturned)
 
-    def _receive(self, outcome: ev.Input | Exception, job: Job | None) -> None:
-        if isinstance(outcome, Exception):
-            self._failure = outcome
-        else:
-            self._inbox.post(outcome, job)
-        self._wake.set()
-
     async def _drive(self) -> None:
         while not self._tenure.over and not self._must_stop():
             await self._wake.wait()
             self._wake.clear()
-            if self._failure:
-                raise self._failure
+            if self._failures:
+                raise self._failures[-1]
             if self._tools_may_go_on():
                 await self._save()
                 if self._tenure.begun and not self._tenure.over:
@@ -150,3 +146,17 @@ class Driver:
             self._inbox.post(last)
         if not self._inbox.empty:
             await self._save()
+
+
+def _receive(
+    inbox: Inbox,
+    failures: list[Exception],
+    wake: asyncio.Event,
+    outcome: ev.Input | Exception,
+    job: Job | None,
+) -> None:
+    if isinstance(outcome, Exception):
+        failures.append(outcome)
+    else:
+        inbox.post(outcome, job)
+    wake.set()

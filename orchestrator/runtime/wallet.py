@@ -25,6 +25,8 @@ class Wallet:
 
     def unlogged(self) -> list[Claims]:
         """The claims that the journal has yet to be given."""
+        if not self._unsaved:
+            return []
         logged = self._journal.state.tokens
         return [claims for claims in self._unsaved.values() if claims.jti not in logged]
 

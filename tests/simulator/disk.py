@@ -164,7 +164,10 @@ class SimulatedStore(Store):
                 if entry.labels:
                     stream.event_labels[seq] = dict.fromkeys(entry.labels, float(append.at))
             stream.extend(append.stream, bodies)
-            stream.seal, stream.state = append.seal, append.state or stream.state
+            [stream.seal] = (
+                append.seal([(append.stream, stream.head)]) if callable(append.seal) else [append.seal]
+            )
+            stream.state = append.state or stream.state
             stream.labels.update(append.labels)
             if append.stream.startswith(("run/", "relations/")):
                 events = [json.loads(body) for body in bodies]

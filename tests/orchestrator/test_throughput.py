@@ -1,0 +1,74 @@
+"""What makes many runs at once cheap, and must not change what they do. The figures are in benchmarks/."""
+
+import asyncio
+import gc
+
+import pytest
+
+from counterfoil.agents import call
+from counterfoil.credentials import BadSignature, Keys, Principal
+from counterfoil.store import Store
+from tests.world import ANN, Latch, reasons, scripted, shown
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_finished_run_is_freed_without_the_collector(serve, office):
+    clerk = scripted("clerk", [call(office.get, order_id=7), "Done."], tools=office.tools)
+    async with serve(clerk) as app:
+        await app.run("Look.", user=ANN)
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            await app.run("Look.", user=ANN)
+            await app.runs()
+            gc.collect()
+            ours = {type(each) for each in gc.garbage if type(each).__module__.startswith("counterfoil")}
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+    assert ours == set()
+
+
+async def test_a_check_that_passed_is_remembered_for_one_user_object_and_revision(serve, office):
+    async def take_away(request):
+        await app.relations.delete([(ANN.id, "viewer", "order:7")])
+        return call(office.get, order_id=7)
+
+    turns = [*(call(office.get, order_id=number) for number in (7, 7, 9)), take_away, "Done."]
+    clerk = scripted("clerk", turns, tools=[office.get])
+    looker = scripted("looker", [call(office.get, order_id=7), "Done."], tools=[office.get])
+    async with serve(clerk, looker) as app:
+        await app.relations.write([("user:bob", "viewer", "order:8")])
+        assert reasons(await app.run("Look.", user=ANN, agent="looker")) == []
+        bob = Principal("user:bob", ANN.permissions)
+        assert reasons(await app.run("Look.", user=bob, agent="looker")) == ["relation"]
+        run = await app.run("Look.", user=ANN)
+        assert (len(run.calls), reasons(run), shown(clerk)) == (2, ["relation"] * 2, ["get_water_order"])
+
+
+async def test_runs_under_way_share_signatures_and_each_seal_fits_only_its_own(serve, db):
+    keys, latches = Keys.generate(), [Latch() for _ in range(40)]
+
+    async def hold(request):
+        await latches[int(request.messages[0].content)].hold()
+        return "Done."
+
+    async with serve(scripted("desk", hold), keys=keys) as app, Store(db, read_only=True) as store:
+        runs = await asyncio.gather(*(app.submit(str(number), user=ANN) for number in range(40)))
+        for latch in latches:
+            await latch.reached.wait()
+        streams = await store.streams("run/", limit=100)
+        assert len({info.seal[:73] for info in streams}) < 40 and (await app.verify()).ok
+        texts = [f"{store.id}\n{i.name}\n{i.head.seq}\n{i.head.hash.hex()}".encode() for i in streams]
+        for position, info in enumerate(streams):
+            keys.verify(texts[position], info.seal)
+            cut = [] if len(info.seal) == 73 else [info.seal[:-32], info.seal[:-1]]
+            for seal in (streams[position - 1].seal, info.seal + bytes(32), *cut):
+                with pytest.raises(BadSignature):
+                    keys.verify(texts[position], seal)
+        for latch in latches:
+            latch.released.set()
+        for run in runs:
+            await app.wait(run.id)
+        assert {len(info.seal) for info in await store.streams("run/", limit=100)} == {73}
