@@ -39,6 +39,7 @@ lint: $(VENV)/installed-dev
 
 # The peers pin versions of their own, so they get an environment of their own.
 bench: $(VENV)/installed $(VENV)-peers/installed
+	bash .ci/install-release
 	$(BIN)/python -m benchmarks.compare --peers-python $(VENV)-peers/bin/python $(ARGS)
 
 bench-gateway: $(VENV)/installed-dev $(VENV)-gateway/installed

@@ -1,6 +1,7 @@
 """Counterfoil beside four frameworks and the disk's floor, in one run: `make bench`.
 
 Each cell is a fresh process. Frameworks take turns, round after round, and the median round counts.
+It exits with 1 if a target is missed.
 """
 
 import argparse
@@ -27,6 +28,9 @@ IMPORTS = {
 PEERS = [name for name in IMPORTS if name != US]
 DURABLE = [name for name in PEERS if name != "agentscope"]  # it saves only when a run ends
 REPEATS = {"steps20": 15, "steps200": 3, "concurrent": 5, "fanout": 9}
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+FIRST_RELEASE = CACHE / "counterfoil-tests/release-1/bin/python"  # from .ci/install-release
+MISSES = []
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or import times would include compiling
 
 
@@ -67,8 +71,10 @@ def wall(*command):
 
 def report(what, ratio, target, *, at_least):
     met = ratio >= target if at_least else ratio <= target
+    if not met:
+        MISSES.append(what)
     print(
-        f"{what:68}{ratio:9.2f}   {'>=' if at_least else '<='} {target:<6g}{'met' if met else 'MISSED'}",
+        f"{what:76}{ratio:9.2f}   {'>=' if at_least else '<='} {target:<6g}{'met' if met else 'MISSED'}",
         flush=True,
     )
 
@@ -88,15 +94,44 @@ def speed(pythons, count):
         print(f"{name + ' ' + last['version']:28}{times}{last['bytes']:9.0f}")
     print(f"{'two bare commits':28}{floor_ms():12.2f}\n")
     for workload, peers, label, target in (
-        ("steps20", DURABLE, "the fastest peer that saves each step", 2),
+        ("steps20", DURABLE, "the fastest peer that saves each step", 2.5),
         ("steps20", ["agentscope"], "AgentScope", 1),
-        ("steps200", DURABLE, "the fastest peer that saves each step", 3),
+        ("steps200", DURABLE, "the fastest peer that saves each step", 3.5),
         ("steps200", ["agentscope"], "AgentScope", 1),
-        ("concurrent", PEERS, "the fastest of all", 7),
+        ("concurrent", PEERS, "the fastest of all", 8),
         ("fanout", PEERS, "the fastest of all", 3),
     ):
         ratio = min(rows[workload][peer]["ms"] for peer in peers) / rows[workload][US]["ms"]
         report(f"{workload}: times as fast as {label}", ratio, target, at_least=True)
+
+
+def our_cell(python, workload, *options):
+    return lambda: cell(python, "workloads.py", US, workload, "--repeat", REPEATS[workload], *options)
+
+
+def release(pythons, count):
+    for workload in REPEATS:
+        rows = rounds(
+            count, {"now": our_cell(pythons[US], workload), "then": our_cell(FIRST_RELEASE, workload)}
+        )
+        ratio = rows["now"]["ms"] / rows["then"]["ms"]
+        report(f"{workload}: a step against one of the first release", ratio, 1, at_least=False)
+
+
+def bounds(pythons, count):
+    for workload in ("steps200", "concurrent"):
+        cells = {
+            "plain": our_cell(pythons[US], workload),
+            "bounded": our_cell(pythons[US], workload, "--bounded"),
+        }
+        rows = rounds(count, cells)
+        ratio = rows["bounded"]["ms"] / rows["plain"]["ms"]
+        report(
+            f"{workload}: a step with a known target and a quota against one without",
+            ratio,
+            1.25,
+            at_least=False,
+        )
 
 
 def scaling(pythons, count):
@@ -143,7 +178,7 @@ def start_up(pythons, count):
     report("counterfoil --help against that", rows["--help"]["ms"] / quickest, 0.33, at_least=False)
 
 
-PARTS = {part.__name__: part for part in (speed, scaling, memory, start_up)}
+PARTS = {part.__name__: part for part in (speed, release, bounds, scaling, memory, start_up)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -156,3 +191,4 @@ if __name__ == "__main__":
         PARTS[part](
             {US: Path(sys.executable), **dict.fromkeys(PEERS, args.peers_python.absolute())}, args.rounds
         )
+    sys.exit(1 if MISSES else 0)
