@@ -27,6 +27,7 @@ from counterfoil.store.records import (
     StreamInfo,
     label_digest,
 )
+from counterfoil.store.selection import Selected, Selection
 from counterfoil.store.sqlite import SQLite
 from counterfoil.store.watcher import Watcher
 
@@ -44,9 +45,6 @@ _IN_STATE = (
     "SELECT id, name, seq FROM counterfoil_streams WHERE state = ? {} ORDER BY created_at, id LIMIT {}"
 )
 _AFTER = "AND (created_at, id) > (SELECT created_at, id FROM counterfoil_streams WHERE id = {:d})"
-_LABELLED = "SELECT created_at, id, name, seq FROM counterfoil_streams s WHERE state IN ({})"
-# A scalar subquery, and no ORDER BY, leave a planner only the index of states to start from.
-_WITH_LABEL = " AND (SELECT 1 FROM counterfoil_stream_labels WHERE stream = s.id AND digest = ?) = 1"
 _BETWEEN = """
 SELECT name, seq, hash, seal, state, created_at, updated_at, id FROM counterfoil_streams
 WHERE name >= ? AND name < ? ORDER BY name
@@ -92,6 +90,7 @@ class Store:
         self._opening, self._writing = asyncio.Lock(), asyncio.Lock()
         self._commits: Batcher[Call, None]
         self._watcher: Watcher
+        self._selections: dict[object, Selection]
         self._opened_by = 0  # a process id
 
     def __repr__(self) -> str:
@@ -114,7 +113,7 @@ class Store:
                 except BaseException:
                     await asyncio.shield(database.close())
                     raise
-                self._watcher = Watcher(database, self.location)
+                self._watcher, self._selections = Watcher(database, self.location), {}
                 self._commits = Batcher(partial(self._commit, database, self._watcher), GROUP_BYTES)
                 self._database, self._opened_by = database, os.getpid()
                 _open_stores.add(self)
@@ -336,16 +335,15 @@ class Store:
                 return
             rows = await self._fetch(_IN_STATE.format(_AFTER.format(rows[-1][0]), NAMES_PER_PAGE), state)
 
-    async def all_in_states(
-        self, states: Iterable[str], labels: Iterable[Label] = ()
-    ) -> set[tuple[float, int, str, int]]:
+    async def all_in_states(self, states: Iterable[str], labels: Iterable[Label] = ()) -> frozenset[Selected]:
         """The `created_at`, cursor, name and length of each stream with any of `states` and all of `labels`.
 
-        It is one query, with none of the cost of a search. It is for states that few streams are in.
+        This handle remembers the answer, so asking again costs only what has been appended since.
         """
-        wanted, digests = [*filter(storable, states)], _digests(labels)
-        query = _LABELLED.format(", ".join("?" * len(wanted))) + _WITH_LABEL * len(digests)
-        return set(map(tuple, await self._fetch(query, *wanted, *digests))) if wanted else set()
+        db, key = self._db, (tuple(filter(storable, states)), tuple(_digests(labels)))
+        if key not in self._selections:
+            self._selections[key] = Selection(db, self._fetch, *key)
+        return await self._selections[key].current() if key[0] else frozenset()
 
     async def between(self, first: str, end: str) -> list[StreamInfo]:
         """All streams with names in [first, end), by name. For a few, it costs far less than `streams`."""

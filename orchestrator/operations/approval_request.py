@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from counterfoil.agents.files import File
 from counterfoil.credentials import Principal
@@ -31,6 +31,8 @@ class ApprovalRequest:
     """The parts of the prompt that are not quoted. None if no part is."""
     files: tuple[File, ...]
     """The prompt's."""
+    questions: tuple[tuple[str, str], ...]
+    """What agents had asked the user in this run, each with the user's own words in answer."""
     agents: tuple[str, ...]
     """From the run's first agent to the one that made the call."""
     gate: bool
@@ -62,7 +64,7 @@ async def approval_request(services: Services, run_id: str, call_id: str, by: Pr
     state, call = journal.state, journal.state.calls.get(call_id)
     if state.tenant != by.tenant or call is None or call.expires_at is None or call.question is not None:
         raise missing
-    catalogue, prompt = await _when_asked(journal, call_id)
+    catalogue, prompt, questions = await _when_asked(journal, call_id)
     tool = (await services.log.catalogue(catalogue)).tools[call.tool]
     if not await may_answer(services, journal, call, by):
         raise Forbidden(f"{by.id} may not answer this request. Someone else has to.")
@@ -71,6 +73,7 @@ async def approval_request(services: Services, run_id: str, call_id: str, by: Pr
         prompt=prompt.prompt,
         own_words=prompt.own_words,
         files=Files(services.log, state.request).readable(prompt.files),
+        questions=tuple(questions),
         agents=tuple(agent.name for agent in call.agent.lineage())[::-1],
         gate=state.request.gate,
         client=state.request.client,
@@ -85,17 +88,29 @@ async def approval_request(services: Services, run_id: str, call_id: str, by: Pr
     )
 
 
-async def _when_asked(journal: Journal, call_id: str) -> tuple[str, ev.RunRequested | ev.UserPrompted]:
-    """The digest of the code that asked for the approval, and the latest prompt then."""
-    prompt: ev.RunRequested | ev.UserPrompted = journal.state.request
-    catalogue = journal.state.request.catalogue
+class _Moment(NamedTuple):
+    catalogue: str
+    prompt: ev.RunRequested | ev.UserPrompted
+    questions: list[tuple[str, str]]
+
+
+async def _when_asked(journal: Journal, call_id: str) -> _Moment:
+    """The code that asked for the approval, and what the user had said by then."""
+    state, answers = journal.state, {}
+    then = _Moment(state.request.catalogue, state.request, [])
     async for event in paced(journal.events):
-        if isinstance(event, ev.ApprovalRequested) and event.call == call_id:
-            break
-        if isinstance(event, ev.UserPrompted):
-            prompt = event
-        catalogue = getattr(event, "catalogue", catalogue)
-    return catalogue, prompt
+        match event:
+            case ev.ApprovalRequested() if event.call == call_id:
+                break
+            case ev.UserPrompted():
+                then = then._replace(prompt=event)
+            case ev.RunStarted() | ev.RunResumed() | ev.GateOpened():
+                then = then._replace(catalogue=event.catalogue)
+            case ev.QuestionAnswered():
+                answers[event.call] = event.text if event.own_words is None else "\n\n".join(event.own_words)
+            case ev.AnswerAccepted():
+                then.questions.append((state.calls[event.call].question or "", answers[event.call]))
+    return then
 
 
 def _status(call: CallState, now: float) -> Status:

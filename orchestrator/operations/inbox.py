@@ -91,15 +91,17 @@ class _Demands:
             else:
                 self.runs[demand].setdefault(run, state.user.id)
 
-    def keep_only(self, listed: set[Listed]) -> None:
-        for run in self._of_run.keys() - listed:
+    def keep_only(self, listed: frozenset[Listed]) -> None:
+        for run in set(self._of_run) - listed:
             for demand in self._of_run.pop(run):
                 del self.runs[demand][run]
                 if not self.runs[demand]:
                     del self.runs[demand]
 
-    def worth_reading(self, listed: set[Listed], user_id: str, unmet: Collection[_Demand]) -> set[Listed]:
-        found = listed.difference(self._of_run)
+    def worth_reading(
+        self, listed: frozenset[Listed], user_id: str, unmet: Collection[_Demand]
+    ) -> set[Listed]:
+        found = set(listed.difference(self._of_run))
         for demand in self.runs.keys() - unmet:
             found.update(run for run, requester in self.runs[demand].items() if requester != user_id)
         return found

@@ -1,5 +1,6 @@
 """Finding runs and calls through the store's indexes, newest first, a page at a time."""
 
+import asyncio
 import math
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -84,6 +85,7 @@ async def run_ids(log: Log, query: Query, before: str | None = None, page: int =
 async def newest_run_ids(log: Log, query: Query, limit: int | None) -> AsyncIterator[str]:
     left = math.inf if limit is None else checked_limit(limit)
     async for run_id in run_ids(log, query):
+        await asyncio.sleep(0)  # SQLite may answer without letting other tasks run
         yield run_id
         if not (left := left - 1):
             return

@@ -201,7 +201,7 @@ def _of_run(event: ev.Event, state: State) -> tuple[Tone, str, str]:
         case ev.SessionBlocked():
             return "failed", "blocked", f"by run {event.by}"
         case ev.DeadlinesShifted():
-            return "quiet", "time shifted", f"deadlines move by {event.seconds:g} s"
+            return "quiet", "time shifted", f"deadlines move by {round(event.seconds, 3):g} s"
         case ev.RunEnded(status="completed"):
             return "plain", "completed", answer(state)
         case ev.RunEnded():

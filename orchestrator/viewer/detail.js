@@ -60,8 +60,7 @@ function messageOf(message) {
     message.calls.map((call) => text("pre.asks", call))));
 }
 
-function messagesOf(saw, agent) {
-  const all = [...earlier.slice(earlier.length - saw.earlier), ...agent.messages.slice(0, saw.own)];
+function messagesOf(all) {
   const node = el("div.messages");
   function showFrom(first) {
     const more = el("button.more", `${count(first, "earlier message")}…`);
@@ -86,7 +85,7 @@ function sawOf(request) {
     section(["What the model saw", link("a", request, "request #" + request.seq)],
       saw.missing && el("p.dim", "The session's earlier messages are missing here. ", saw.missing),
       pool[saw.instructions] && el("div.message", el("span.role", "system"), text("p", pool[saw.instructions])),
-      messagesOf(saw, agentOf.get(request.grant)),
+      messagesOf(messagesIn(request)),
       pool[saw.schema] && fold("The answer's schema", () => text("pre", pool[saw.schema]))),
     section(["Tools", el("span", tally)],
       el("div.tools", shown.length + hidden.length > 12 ? fold("List them", tools) : tools())),

@@ -2,6 +2,7 @@
 
 function makeLanes(select) {
   const HEIGHT = 26, MARGIN = 14;
+  const STILL_WAITING = ["approval.answered", "approval.refused", "question.answered", "answer.refused", "call.parked"];
   const canvas = byId("canvas"), pen = canvas.getContext("2d");
   let laned, spans;
   let byTime = events.at(-1).at > events[0].at, zoom = null, drag = null, selected = events[0];
@@ -22,10 +23,10 @@ function makeLanes(select) {
       if (event.child) begin("life " + event.child, event.child, "life", event);
       else if (type === "model.requested") begin(grant, grant, "model", event);
       else if (type === "call.allowed") begin(call, grant, "tool", event);
-      else if (type === "approval.requested") begin(call, grant, "wait", event);
+      else if (type === "approval.requested" || type === "question.asked") begin(call, grant, "wait", event);
       else if (type === "model.replied" || type === "model.failed") close(grant, event);
       else if (type === "agent.ended") [grant, "life " + grant].forEach((key) => close(key, event));
-      else if (call && !["approval.answered", "approval.refused", "call.parked"].includes(type)) close(call, event);
+      else if (call && !STILL_WAITING.includes(type)) close(call, event);
     }
     return found;
   }

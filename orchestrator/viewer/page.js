@@ -1,6 +1,7 @@
 // The heading, the delegation tree and the list of events, and how a selection moves among them.
 
 const rowHeight = () => parseInt(getComputedStyle(list).getPropertyValue("--row"));
+const hasNamesakes = () => new Set(agents.map((agent) => agent.agent)).size < agents.length;
 const list = byId("list"), search = byId("search"), routine = byId("routine");
 const lanes = makeLanes(select);
 let listed = [], selected = events[0], onlyGrant = null;
@@ -11,9 +12,11 @@ function showHeading() {
   const tone = { completed: "allowed", failed: "denied", cancelled: "denied" }[run.status] ?? "waiting";
   fill(byId("status"), el("span.badge." + tone, run.status),
     run.trial && el("span.badge.waiting", "trial"),
+    run.dry && el("span.badge.waiting", "dry: no tool runs"),
     run.unknown && el("span.badge.waiting", `${count(run.unknown, "outcome")} unknown`));
   const facts = [
     run.user ?? "no user", run.tenant !== "default" && "tenant " + run.tenant, run.session && "session " + run.session,
+    run.forked_from && "fork of " + run.forked_from,
     run.client && "client " + run.client,
     clock(events[0].at).slice(0, 19) + " UTC", duration(events.at(-1).at - events[0].at),
     count(run.calls, "call"), run.tokens && count(run.tokens, "token"),
@@ -53,7 +56,7 @@ function filter() {
 
 // Only the rows in view exist.
 function showRows() {
-  const height = rowHeight(), namesakes = new Set(agents.map((agent) => agent.agent)).size < agents.length;
+  const height = rowHeight(), namesakes = hasNamesakes();
   byId("rows").style.height = listed.length * height + "px";
   const first = Math.max(0, Math.floor(list.scrollTop / height) - 5);
   const rows = listed.slice(first, first + Math.ceil(list.clientHeight / height) + 10).map((event, index) => {
@@ -144,7 +147,7 @@ byId("denials").onclick = KEYS.get("n");
 // The reader keeps their place, their search and their zoom.
 function showRun() {
   const longestName = agents.reduce((most, agent) => Math.max(most, agent.agent.length), 6);
-  list.style.setProperty("--names", Math.min(longestName + 4, 24) + "ch");
+  list.style.setProperty("--names", Math.min(longestName + (hasNamesakes() ? 4 : 0), 24) + "ch");
   selected = events[selected.seq - 1];
   showHeading();
   showTree();

@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64encode
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from hashlib import sha256
@@ -11,9 +12,7 @@ from typing import Any
 
 from counterfoil.agents.messages import Message
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.conversation import usable
 from counterfoil.orchestrator.core.state import AgentState, State
-from counterfoil.orchestrator.log.history import History
 from counterfoil.orchestrator.operations.explain import Why, explain
 from counterfoil.orchestrator.operations.model_view import ModelView
 from counterfoil.orchestrator.operations.recording import Recording, Walk
@@ -61,11 +60,36 @@ def _json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c")
 
 
+class _Messages:
+    """All that one agent's model was sent or wrote. A request is a few spans of them."""
+
+    def __init__(self) -> None:
+        self.all: list[Message] = []
+        self._positions: dict[int, int] = {}
+
+    def position(self, message: Message) -> int:
+        if id(message) not in self._positions:
+            self._positions[id(message)] = len(self.all)
+            self.all.append(message)
+        return self._positions[id(message)]
+
+    def spans(self, messages: Sequence[Message]) -> list[list[int]]:
+        spans: list[list[int]] = []
+        for position in map(self.position, messages):
+            if spans and spans[-1][1] == position:
+                spans[-1][1] += 1
+            else:
+                spans.append([position, position + 1])
+        return spans
+
+
 def _data(recording: Recording, internals: bool) -> str:
     """Each event becomes text at once: encoding or collecting them together would hold up other threads."""
     walk, events, tones = Walk(recording), [], []
     pool: dict[Any, int] = {}
     approvals: dict[str, list[dict[str, Any]]] = {}
+    asked_at: dict[str, int] = {}
+    said: defaultdict[str, _Messages] = defaultdict(_Messages)
     for event in walk:
         found = explain(walk, event) if internals else None
         walk.fold(event)
@@ -74,34 +98,36 @@ def _data(recording: Recording, internals: bool) -> str:
         item = shown._asdict() | {"type": event.type, "call": call.id if call else None}
         if isinstance(event, ev.GrantIssued):
             item["child"] = event.grant.id
+        if isinstance(event, ev.ApprovalRequested | ev.QuestionAsked):
+            asked_at[event.call] = walk.seq
         if internals:
-            item |= _internals(event, found, agent, pool)
+            item |= _internals(event, found, agent, pool, said[shown.grant or ""])
         if internals and call:
             for name, text in approval_facts(walk, event, call):
                 approvals.setdefault(call.id, []).append({"name": name, "text": text, "seq": walk.seq})
         events.append(_json(item))
         tones.append(shown.tone)
-    state, earlier = walk.state, recording.earlier
-    agents = [
-        hop._asdict() | {"messages": [*map(_message, state.agents[hop.grant].messages if internals else ())]}
-        for hop in hops(state)
-    ]
-    history = [*map(_message, usable(earlier.messages) if internals and isinstance(earlier, History) else ())]
-    run = _run(state, internals) | {"opens_at": _opens_at(state, tones, approvals)}
-    rest = _json({"run": run, "agents": agents, "history": history, "pool": [*pool], "approvals": approvals})
+    state = walk.state
+    agents = [hop._asdict() | {"messages": [*map(_message, said[hop.grant].all)]} for hop in hops(state)]
+    run = _run(state, internals) | {"opens_at": _opens_at(state, tones, asked_at)}
+    rest = _json({"run": run, "agents": agents, "pool": [*pool], "approvals": approvals})
     return '{"events":[' + ",".join(events) + "]," + rest.removeprefix("{")
 
 
 def _internals(
-    event: ev.Event, found: ModelView | Why | None, agent: AgentState | None, pool: dict[Any, int]
+    event: ev.Event,
+    found: ModelView | Why | None,
+    agent: AgentState | None,
+    pool: dict[Any, int],
+    said: _Messages,
 ) -> dict[str, Any]:
     item: dict[str, Any] = {"raw": event.model_dump_json(indent=1, exclude_defaults=True)}
     if isinstance(found, ModelView):
-        item["saw"] = _saw(found, pool)
+        item["saw"] = _saw(found, pool) | {"messages": said.spans(found.request.messages)}
     elif isinstance(found, Why):
         item["why"] = _why(found)
     elif isinstance(event, ev.ModelReplied) and agent:
-        item["reply"] = len(agent.messages) - 1
+        item["reply"] = said.position(agent.messages[-1])
     return item
 
 
@@ -113,21 +139,21 @@ def _why(why: Why) -> dict[str, Any]:
     return {key: fields[key] for key in shown.split() if fields[key]}
 
 
-def _opens_at(state: State, tones: Sequence[Tone], approvals: Mapping[str, list[dict[str, Any]]]) -> int:
+def _opens_at(state: State, tones: Sequence[Tone], asked_at: Mapping[str, int]) -> int:
     """What a reader came for: why the run failed, or what it waits for, or else its first denial."""
     if state.status in ("failed", "cancelled"):
         seq = len(tones)
         while seq > 1 and tones[seq - 2] == "failed":  # back over the endings, to what caused them
             seq -= 1
         return seq
-    if waiting := [approvals[call][0]["seq"] for call in state.waiting if call in approvals]:
-        return int(min(waiting))
+    if state.waiting:
+        return min(asked_at[call] for call in state.waiting)
     return tones.index("denied") + 1 if "denied" in tones else 1
 
 
 def _run(state: State, internals: bool) -> dict[str, Any]:
     shown = "id", "user", "tenant", "session", "client", "trial", "status", "prompt", "calls", "unknown"
-    run = {key: value for key, value in summary(state).items() if key in shown}
+    run = {key: value for key, value in summary(state).items() if key in (*shown, "forked_from", "dry")}
     said = answer(state) if internals or state.status == "completed" else state.ending and state.ending.reason
     return run | {"answer": said, "tokens": state.usage.total_tokens}
 
@@ -143,8 +169,6 @@ def _saw(saw: ModelView, pool: dict[Any, int]) -> dict[str, Any]:
         "schema": pooled(compact(request.output_schema) if request.output_schema else ""),
         "tools": pooled(tools),
         "hidden": pooled(tuple(map(pooled, saw.hidden))),
-        "earlier": saw.earlier,
-        "own": len(request.messages) - saw.earlier,
         "missing": saw.missing,
     }
 
@@ -152,4 +176,5 @@ def _saw(saw: ModelView, pool: dict[Any, int]) -> dict[str, Any]:
 def _message(message: Message) -> dict[str, Any]:
     calls = [f"{call.name} {call.arguments}" for call in message.calls]
     text = "\n".join(filter(None, [message.content, *map(file_in_words, message.files)]))
-    return {"role": message.role, "text": text, "reasoning": message.reasoning, "calls": calls}
+    role = message.role if message.keeps is None else "summary"
+    return {"role": role, "text": text, "reasoning": message.reasoning, "calls": calls}

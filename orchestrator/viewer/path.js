@@ -33,7 +33,9 @@ function picture(proof) {
     drawn.add(name);
     const ways = inward.map(({ kind, from, labels }) => {
       const names = [...new Set(labels)], label = kind === "missing" ? "no " + names.join(" or ") : names.join(", ");
-      return el("div.way", branch(from), el("div.arrow." + kind, el("span", label)));
+      const words = el("span", label);
+      words.dataset.to = visible(name);
+      return el("div.way", branch(from), el("div.arrow." + kind, words));
     });
     const [type, ...id] = name.split(":"), isEnd = name === proof.subject || name === proof.object;
     const node = el(isEnd ? "div.node.end" : "div.node", el("small", type), el("b", id.join(":")));

@@ -21,7 +21,7 @@ function sawTexts(event) {
   const agent = agentOf.get(event.grant), { saw } = event;
   agent.firstRequest ??= events.find((other) => other.saw && other.grant === event.grant);
   if (event !== agent.firstRequest) return [];
-  return [pool[saw.instructions], ...earlier.slice(earlier.length - saw.earlier).flatMap(messageTexts)];
+  return [pool[saw.instructions], ...messagesIn(event).flatMap(messageTexts)];
 }
 
 function whyTexts(why) {

@@ -65,7 +65,11 @@ class Desk:
     def __init__(self, entry="supervisor", **options):
         self.refunds, self.shelves_full, self._calls = [], asyncio.Event(), {}
         clerk = Agent(
-            "clerk", instructions=INSTRUCTIONS, tools=self._tools(), model=ScriptedModel(self._serve)
+            "clerk",
+            instructions=INSTRUCTIONS,
+            tools=self._tools(),
+            model=ScriptedModel(self._serve),
+            asks=True,
         )
         supervisor = Agent("supervisor", delegates=[clerk], model=ScriptedModel(self._supervise))
         quotas = [

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from counterfoil.agents import Quoted
+from counterfoil.agents import Quoted, ask
 from counterfoil.orchestrator import Orchestrator
 from tests.console.desk import (
     ANN,
@@ -47,6 +47,16 @@ async def test_a_request_has_all_that_its_approver_needs_and_no_more_of_the_run(
         assert private not in page
     for path in f"/runs/{run.id}", f"/runs/{run.id}/data":
         assert (await mia.get(path)).status_code == 403
+
+
+async def test_a_question_is_for_the_user_and_its_answer_is_shown_to_the_approver(desk):
+    run, mia = await desk.ask(ask("How much?"), refund()), visitor(desk.app, "mia")
+    [question] = run.questions
+    assert listed(await mia.get("/approvals")) == []
+    assert (await mia.get(f"/approvals/{run.id}/{question.id}")).status_code == 404
+    await desk.app.answer(run.id, question.id, "All of it.", by=ANN)
+    page = await mia.get(request_path(await desk.app.resume(run.id)))
+    assert "An agent asked: How much? All of it." in words(page)
 
 
 async def test_after_an_approval_the_run_goes_on_by_itself(desk):

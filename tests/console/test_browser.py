@@ -1,6 +1,7 @@
 """The console in Chromium, behind a real OpenID provider, on two replicas that share one address."""
 
 import itertools
+import os
 import re
 import shutil
 import subprocess
@@ -20,14 +21,16 @@ from counterfoil.agents import File, Quoted, call
 from counterfoil.orchestrator.web import OIDC, SignIn, service
 from tests.browser import crowded_labels
 from tests.console.desk import HOSTILE, MIA, PEOPLE, Desk, look, mail, refund, request_path
-from tests.gateway.support import real_provider
+from tests.gateway.support import real_provider, serving
 from tests.models.programs import installed
+from tests.servers import free_port
 from tests.web.support import listening
 
 pytestmark = pytest.mark.long
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs Playwright")
 expect = playwright.expect
+COMMAND = sys.executable, "-m", "counterfoil.orchestrator.cli"
 
 
 @pytest.fixture(scope="module")
@@ -251,18 +254,27 @@ def test_a_sign_in_counts_only_in_the_browser_that_began_it_and_with_our_cookie(
     assert page.request.get(site.url).status == 401
 
 
+def test_serve_takes_the_consoles_client_from_its_flags(browser, issuer, tmp_path):
+    url = f"http://127.0.0.1:{free_port()}"
+    client = httpx2.post(f"{issuer}/reg", json={"redirect_uris": [f"{url}/console/callback"]}).json()
+    (tmp_path / "myapp.py").write_text("from tests.console.desk import Desk\napp = Desk(store='log.db').app")
+    command = [*COMMAND, "serve", "myapp:app", "--url", url, "--issuer", issuer]
+    added = {
+        "COUNTERFOIL_CONSOLE_SECRET": client["client_secret"],
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
+    with (
+        serving([*command, "--console-client", client["client_id"]], cwd=tmp_path, env=os.environ | added),
+        browser.new_page() as page,
+    ):
+        page.goto(f"{url}/console", wait_until="commit")
+        page.get_by_role("link", name="bob").click()
+        expect(page.locator(".person")).to_contain_text("user:bob")
+
+
 def test_the_commands_link_works_once(site, browser, tmp_path):
     run = site.ask(mail())
-    command = [
-        sys.executable,
-        "-m",
-        "counterfoil.orchestrator.cli",
-        "console",
-        "--db",
-        "log.db",
-        "--as",
-        "user:oli",
-    ]
+    command = [*COMMAND, "console", "--db", "log.db", "--as", "user:oli"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         try:
             link = next(line for line in process.stdout if line.startswith("http://127.0.0.1:")).strip()

@@ -8,7 +8,18 @@ from datetime import timedelta
 
 import pytest
 
-from counterfoil.agents import Agent, ModelError, ModelReply, Related, ToolCall, call, delegate, tool
+from counterfoil.agents import (
+    Agent,
+    ModelError,
+    ModelReply,
+    Related,
+    SendBack,
+    ToolCall,
+    ask,
+    call,
+    delegate,
+    tool,
+)
 from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import OneOf, Principal
 from counterfoil.orchestrator import Forbidden
@@ -371,3 +382,49 @@ def test_long_names_neither_overlap_nor_are_cut_off(db, open_page, width):
         page.evaluate(f"select(events[{seqs(run, kind)[0] - 1}])")
         assert uuid in page.locator(".node b").all_inner_texts()
         assert crowded_labels(page) == []
+
+
+def test_each_request_of_a_long_conversation_shows_the_messages_that_were_sent(db, open_page):
+    """With imported history, a fallback, a question, summaries, a check, an edited approval and a fork."""
+
+    def down(request):
+        raise ModelError("It is down.")
+
+    def polite(message, ctx):
+        if message.content == "No.":
+            raise SendBack("Be polite.")
+
+    turns = [ask("Whose?"), *([f"Step {n}. " * 30, read(42)] for n in range(4)), pay(500), "No.", "Paid."]
+    model = ScriptedModel(lambda request: turns.pop(0) if request.tools and turns else "In short.")
+    options = {"asks": True, "checks": [polite], "max_history_tokens": 400}
+    agent = Agent("clerk", tools=clerk().tools, model=[ScriptedModel(down), model], **options)
+    history = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi."}]
+
+    async def work():
+        async with office(agent, store=db) as app:
+            await app.relations.write(TUPLES)
+            run = await app.run("Pay.", user=MIA, history=history)
+            await app.answer(run.id, run.questions[0].id, "Employee 42.", by=MIA)
+            [request] = (await app.resume(run.id)).pending
+            await app.approve(run.id, request.id, by=BOSS, arguments={"amount": 250})
+            return await app.resume(run.id), [*model.requests], await app.fork(run.id, dry=True)
+
+    run, requests, fork = finish(work())
+    page = open_page(run.id)
+    shown = page.evaluate(
+        """() => events.flatMap((event) => {
+            select(event);
+            [...document.querySelectorAll(".messages > .more")].forEach((more) => more.click());
+            const messages = [...document.querySelectorAll(".messages .message > div")];
+            return event.saw ? [messages.map((node) => node.textContent)] : [];
+        })"""
+    )
+    for texts, request in zip(shown[1:], requests, strict=True):
+        for text, message in zip(texts, request.messages, strict=True):
+            assert text.startswith(message.content)
+    titles = set(page.evaluate("events.map((event) => event.title)"))
+    assert {"model fallback", "asks the user", "user answers", "summarized", "check failed"} <= titles
+    page.evaluate(f"select(events[{seqs(run, 'approval.requested')[0] - 1}])")
+    expect(page.locator(".facts")).to_contain_text("amount=500), for user:mia")
+    expect(page.locator(".facts")).to_contain_text("Changed topay_bonus(employee_id=42, amount=250)")
+    expect(open_page(fork.id).locator("#heading")).to_contain_text("dry: no tool runs")

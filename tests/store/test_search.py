@@ -235,3 +235,20 @@ async def test_all_streams_in_some_states_with_some_labels(store):
     assert await store.all_in_states(["open", "shut"], [red, big]) == {(a.created_at, a.cursor, "a", 2)}
     assert [row[2] for row in sorted(await store.all_in_states(["shut", "open"]))] == ["a", "b"]
     assert await store.all_in_states([]) == set()
+
+
+async def test_streams_in_some_states_follow_appends_and_replacements(store):
+    rng, heads, expected, red = random.Random(1), {}, {}, ("colour", "red")
+    for _ in range(60):
+        name, state = rng.choice("abcdef"), rng.choice(["open", "open", "shut"])
+        replaces = name in heads and rng.random() < 0.3
+        bodies = [b"x"] * rng.randint(1, 3)
+        append = put(name, *bodies, after=heads.get(name, EMPTY), state=state, labels=[red] * (name < "e"))
+        await (store.replace if replaces else store.append)(append)
+        heads[name] = await store.head(name)
+        expected[name] = heads[name].seq if state == "open" and name < "e" else None
+        if rng.random() < 0.1:
+            await store.scrub()
+        if rng.random() < 0.6:
+            found = await store.all_in_states(["open"], [red])
+            assert sorted(row[2:] for row in found) == sorted(item for item in expected.items() if item[1])

@@ -103,7 +103,7 @@ class LinkDoor(Door):
         return self._operator if self._session.read(request) else None
 
     def ask_to_sign_in(self, request: Request) -> Response:
-        message = "Open the link that counterfoil console printed. If it has been used, start that again."
+        message = "Open the link that the command printed. If it has been used, run the command again."
         return render(request, "sign_in.html", 401, message=message)
 
     def endpoints(self) -> Endpoints:
@@ -115,8 +115,6 @@ class LinkDoor(Door):
             return inside
         is_right = secrets.compare_digest(request.query_params.get("code", "").encode(), self._code.encode())
         if self._is_used or not is_right:
-            raise Forbidden(
-                "This link is wrong, or has been used. Start counterfoil console again for another."
-            )
+            raise Forbidden("This link is wrong, or has been used. Run the command again for another.")
         self._is_used = True
         return self._session.write(inside, True)

@@ -21,8 +21,10 @@ async function follow() {
     const began = performance.now();
     const response = await fetch(`${location.pathname}/data?events=${events.length}`).catch(() => null);
     if (response?.status === 200) {
+      const factsShown = approvals[selected.call]?.length;
       take(await response.json());
       showRun();
+      if (approvals[selected.call]?.length !== factsShown) showDetail(selected);
       showControls();
     }
     const isRefused = [401, 403, 404].includes(response?.status);

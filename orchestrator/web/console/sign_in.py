@@ -1,5 +1,7 @@
 """Signing in at an OpenID provider, by the code flow with PKCE."""
 
+import re
+import time
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
@@ -14,7 +16,7 @@ from starlette.responses import RedirectResponse, Response
 
 from counterfoil.agents import DefinitionError
 from counterfoil.credentials import Principal
-from counterfoil.credentials.verifier import TIMEOUT_SECONDS
+from counterfoil.credentials.verifier import MAX_AGE_SECONDS, TIMEOUT_SECONDS
 from counterfoil.orchestrator.errors import BadRequest, Forbidden, Unavailable
 from counterfoil.orchestrator.runtime.host import logger
 from counterfoil.orchestrator.web.callers import Resource, identify
@@ -69,6 +71,7 @@ class ProviderDoor(Door):
         self._attempts = Cookie("attempts", self.url, secret, ATTEMPT_SECONDS)
         self._scope = " ".join(dict.fromkeys(["openid", *settings.scopes]))
         self._provider, self._tls = Provider(oidc.issuer), httpx2.create_ssl_context()
+        self._kept: tuple[Any, float] | None = None
 
     async def user(self, request: Request) -> Principal | None:
         held = self._session.read(request)
@@ -76,7 +79,7 @@ class ProviderDoor(Door):
 
     def ask_to_sign_in(self, request: Request) -> Response:
         """A page, and no redirect, since the content policy lets no form lead to another host."""
-        page = request.url.path.partition("/console")[2]
+        page = re.split(r"/console(?=/|$)", request.url.path, maxsplit=1)[-1]
         if is_reading := request.method == "GET":
             page += f"?{request.url.query}" if request.url.query else ""
         elif page.startswith("/runs/"):
@@ -97,6 +100,12 @@ class ProviderDoor(Door):
         ]
 
     async def _client(self) -> Any:
+        """Kept for a while, so that visitors who have not signed in can't flood the provider through us."""
+        if self._kept is None or time.monotonic() > self._kept[1] + MAX_AGE_SECONDS:
+            self._kept = await self._new_client(), time.monotonic()
+        return self._kept[0]
+
+    async def _new_client(self) -> Any:
         """Discovery is ours, which insists on this very issuer, and on https."""
         async with self._provider.client() as http:
             names = "authorization_endpoint", "token_endpoint", "jwks_uri"
