@@ -109,7 +109,7 @@ class ProviderDoor(Door):
         """Discovery is ours, which insists on this very issuer, and on https."""
         async with self._provider.client() as http:
             names = "authorization_endpoint", "token_endpoint", "jwks_uri"
-            addresses = {name: await self._provider.discover(http, name) for name in names}
+            addresses: dict[str, Any] = {name: await self._provider.discover(http, name) for name in names}
         options = {"code_challenge_method": "S256", "verify": self._tls, "timeout": TIMEOUT_SECONDS}
         return OAuth().register(
             "provider",
