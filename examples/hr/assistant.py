@@ -1,4 +1,4 @@
-"""The agent, and the one rule about whose data it may read."""
+"""The agents, and the one rule about whose data they may read."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +11,7 @@ from counterfoil.credentials import Principal
 from counterfoil.orchestrator import Orchestrator
 from examples.hr import tools
 from examples.hr.accounts import Accounts, employee_id
-from examples.hr.script import by_keyword
+from examples.hr.script import TypingModel, by_keyword, plan_leave
 from examples.hr.tables import Employee
 
 RELATIONS = """
@@ -46,9 +46,18 @@ def instructions(user: Principal | None, context: object) -> str:
 def build_assistant(
     sessions: async_sessionmaker[AsyncSession], *, store: Path, model: str | None, attendance: bool
 ) -> Orchestrator:
+    planner = Agent(
+        "planner",
+        model=model or ScriptedModel(plan_leave, record=False),
+        description="Helps an employee to plan time off. Give it the employee's id.",
+        instructions="Ask which kind of leave is meant, and say how many days of it are left.",
+        permission="hr:leave",
+        tools=[tools.get_available_leave_minutes],
+        asks=True,
+    )
     agent = Agent(
         "hr",
-        model=model or ScriptedModel(by_keyword, record=False),
+        model=model or TypingModel(by_keyword, record=False),
         instructions=instructions,
         permission="hr:assistant",
         tools=[
@@ -60,6 +69,7 @@ def build_assistant(
             tools.Attendance() if attendance else tools.Attendance,
             tools.search_knowledge,
         ],
+        delegates=[planner],
     )
     return Orchestrator(
         agent,

@@ -7,20 +7,23 @@ from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import FileResponse, JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi.sse import EventSourceResponse, ServerSentEvent
+from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import CounterfoilError, Run, Stream
+from counterfoil.orchestrator.web import service
 from examples.hr.accounts import Accounts, hash_password
 from examples.hr.assistant import build_assistant
 from examples.hr.tables import Base, Employee, sample_rows
 from examples.hr.tools import Id
 
+PAGE = Path(__file__).with_name("page")
 router = APIRouter()
 
 
@@ -53,6 +56,11 @@ async def logged_in(
 
 
 User = Annotated[Principal, Depends(logged_in)]
+
+
+@router.get("/", include_in_schema=False)
+async def chat_page() -> FileResponse:
+    return FileResponse(PAGE / "index.html")
 
 
 @router.post("/login")
@@ -109,9 +117,17 @@ def create_app() -> FastAPI:
         finally:
             await engine.dispose()
 
+    accounts = Accounts(sessions)
+
+    async def authenticate(request: Request) -> Principal | None:
+        return await accounts.user_of(request.headers.get("authorization", "").removeprefix("Bearer "))
+
+    url = os.environ.get("HR_URL", "http://127.0.0.1:8000").rstrip("/") + "/agents"
     app = FastAPI(title="HR assistant", lifespan=lifespan)
-    app.state.accounts, app.state.assistant = Accounts(sessions), assistant
+    app.state.accounts, app.state.assistant = accounts, assistant
     app.include_router(router)
+    app.mount("/page", StaticFiles(directory=PAGE))
+    app.mount("/agents", service(assistant, url=url, authenticate=authenticate, max_body_bytes=14_000_000))
 
     @app.exception_handler(CounterfoilError)
     async def refused(request: Request, error: CounterfoilError) -> JSONResponse:

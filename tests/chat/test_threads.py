@@ -1,4 +1,6 @@
 import asyncio
+import time
+from datetime import datetime
 
 import pytest
 
@@ -104,6 +106,22 @@ async def test_a_sub_agents_question_is_answered_once(ann):
     assert (await ann.post(resume=resolved(question, "Small"))).status_code == 409
     url = reply.messages[2]["content"][1]["source"]["value"]
     assert (await ann.get(url.removeprefix(ann.url))).content == PNG
+
+
+async def test_a_thread_goes_on_once_its_question_has_expired(shop):
+    now = time.time()
+    async with Orchestrator(shop.agent, clock=lambda: now) as app, chatting(app) as ann:
+        question = (await ann.run("fit")).interrupt
+        now = datetime.fromisoformat(question["expiresAt"]).timestamp() + 1
+        assert (await ann.post(resume=resolved(question, "Large"))).status_code == 410
+        assert (await ann.run()).texts == ["fit", "Which size?", "Done."]
+
+
+async def test_an_approval_links_to_its_page(app):
+    async with chatting(app, console=True) as ann:
+        request = (await ann.run("refund")).interrupt
+        page = await ann.http.get(request["metadata"]["url"], headers=ann.as_user("boss").headers)
+    assert "SECRET argument" in page.text
 
 
 async def test_a_user_who_may_not_approve_follows_the_run_that_another_approves(ann, app, shop):

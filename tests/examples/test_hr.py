@@ -129,9 +129,9 @@ async def test_a_stream_tells_of_the_tool_and_then_gives_the_text(open_site):
     assert [(update["type"], update["tool"]) for update in updates] == [
         ("tool_started", "get_available_leave_minutes"),
         ("tool_finished", "get_available_leave_minutes"),
-        ("text", None),
+        *[("text", None)] * len(done["output"].split()),
     ]
-    assert done["status"] == "completed" and done["output"] == updates[-1]["text"]
+    assert done["status"] == "completed" and done["output"] == "".join(each["text"] for each in updates)
     assert result_in(done["output"])["result"] == 10560
 
 

@@ -35,6 +35,9 @@ class Following:
         yield ag.RunStartedEvent(
             thread_id=thread, run_id=self.asked.run_id, protocol_version=ag.PROTOCOL_VERSION
         )
+        if run and run.status == "waiting":  # it goes on if what it waited for has expired
+            self.drive(run.id)
+            run = await app.wait(run.id)
         while True:
             said = await self.threads.read_again(thread, said)
             messages = shown(said, self.threads.endpoint)
@@ -50,7 +53,6 @@ class Following:
                 for event in progress.close():
                     yield event
             elif run and run.status == "waiting" and may_hold:
-                self.drive(run.id)  # what it waits for may have expired
                 with anyio.move_on_after(HOLD_SECONDS):
                     await app.wait_for_change(run)
             else:
