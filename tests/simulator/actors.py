@@ -15,7 +15,9 @@ from counterfoil.agents import (
     Agent,
     Approval,
     Known,
+    Refuse,
     Related,
+    SendBack,
     ToolCall,
     ToolContext,
     ToolError,
@@ -78,7 +80,9 @@ def agents_of(process, instead=()):
     return [
         Agent(
             plan.name,
-            model=RandomModel(process),
+            model=[RandomModel(process, position) for position in range(plan.models)],
+            asks=plan.asks,
+            checks=[_check] if plan.checked else [],
             instructions=_instructions if plan.personal else "Work.",
             tools=[tools[name] for name in plan.tools],
             delegates=plan.delegates,
@@ -103,14 +107,15 @@ def _instructions(user, context):
 
 
 class RandomModel:
-    def __init__(self, process):
+    def __init__(self, process, position=0):
         self.process, self.sim, self.rng = process, process.sim, process.sim.rng
+        self.position = position
 
     async def reply(self, request, emit):
         sim, rng = self.sim, self.rng
         await self.process.alive()
         run, grant = request.conversation.split("/")
-        asked = sim.note("request", self.process, run=run, grant=grant, request=request)
+        asked = sim.note("request", self.process, run=run, grant=grant, request=request, model=self.position)
         sim.replies[run] += 1
         if sim.fault("crash_in_model"):
             await self.process.crash()
@@ -165,13 +170,16 @@ class RandomModel:
         """A call, and the arguments that it means: None if they are broken."""
         rng, shown = self.rng, {definition.name: definition for definition in request.tools}
         if not shown or self._misbehaves(0.7):
-            name = rng.choice([*(plan.name for plan in sc.TOOLS), "delegate", "drop_tables"])
+            name = rng.choice([*(plan.name for plan in sc.TOOLS), "delegate", self._unshown()])
         elif "delegate" in shown and rng.random() < 0.25:
             name = "delegate"
         else:
-            name = rng.choices(list(shown), [sc.FAVOURED.get(name, 1) for name in shown])[0]
+            favoured = sc.FAVOURED | ({"refund": 10, "donate": 4} if self.sim.has_edits else {})
+            name = rng.choices(list(shown), [favoured.get(name, 1) for name in shown])[0]
         if name == "delegate":
             sent = meaning = self._delegation(request, shown.get(name))
+        elif name == sc.ASK:
+            sent = meaning = {"question": f"Which?{self._decoy()}"}
         else:
             sent, meaning = self._arguments(name, shown.get(name), request)
         text = json.dumps(sent)
@@ -179,6 +187,9 @@ class RandomModel:
             wrong = [{**sent, "sudo": True}, *({**sent, key: True} for key in sent), [sent]]
             text, meaning = rng.choice([text[:-1], *map(json.dumps, wrong)]), None
         return ToolCall(name=name, arguments=text, id=rng.choice(["call_1", "g1-1-1", None])), meaning
+
+    def _unshown(self):
+        return sc.ASK if self.sim.has_conversations and self.rng.random() < 0.7 else "drop_tables"
 
     def _arguments(self, name, definition, request):
         rng, meaning = self.rng, {}
@@ -427,6 +438,13 @@ async def _lookup(ctx, name):
     tuples = [[ctx.user.id, relation, name]] if ctx.deps.sim.rng.random() < odds else []
     await _host_answers(ctx.deps, "lookup", tuples, run=ctx.run_id, object=name, identity=_identity(ctx))
     return map(tuple, tuples)
+
+
+async def _check(message, ctx):
+    verdict = ctx.deps.sim.rng.choices(["passed", "sent_back", "refused"], [8, 1.5, 1])[0]
+    await _host_answers(ctx.deps, "checked", verdict, run=ctx.run_id, text=message.content)
+    if verdict != "passed":
+        raise (Refuse if verdict == "refused" else SendBack)("No.")
 
 
 def permission_source(process):

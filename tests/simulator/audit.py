@@ -6,6 +6,7 @@ from tests.simulator.checkers.naive import Violation, require
 from tests.simulator.disk import Stream
 
 VERDICTS = {"call.allowed": "allowed", "grant.issued": "allowed", "call.denied": "denied"}
+VERDICTS["question.asked"] = "allowed"
 
 
 def no_clock():

@@ -539,3 +539,124 @@ def every_call_is_denied(real, case):
 
 
 without_rule("Allowed", "ignores_wording", "new wording voids a call that waits")
+
+
+# Asked
+
+
+@breaks("Asked", CORE + "judge:judge_answerer")
+def anyone_in_the_tenant_answers_a_question(real, state, answer):
+    return None
+
+
+@breaks("Hidden", CORE + "offers:offers_questions")
+def every_agent_is_offered_questions(real, state, agent, facts):
+    return True
+
+
+@breaks("Asked", CORE + "evolve:_settle")
+def the_model_is_told_its_question_for_an_answer(real, state, call, code, message, result=None, files=()):
+    return real(state, call, code, message, call.question or result, files)
+
+
+@breaks("Known", CORE + "evolve:_question_asked")
+def a_question_counts_as_the_users_words(real, event, state):
+    real(event, state)
+    state.prompts.append((state.seq, ev.UserPrompted(prompt=state.calls[event.call].question)))
+
+
+@breaks("Allowed", CORE + "evolve:_answer_accepted")
+def an_answer_makes_no_target_known(real, event, state):
+    real(event, state)
+    state.prompts.pop()
+
+
+# Edited
+
+
+@breaks("Edited", CORE + "judge:_edit_refusal")
+def an_edit_is_not_judged_as_the_requesters(real, state, call, edit, facts):
+    return None
+
+
+@breaks("Edited", CORE + "judge:judge_approver")
+def an_approver_needs_no_relation_to_the_new_objects(real, state, answer, approval, facts):
+    before = real(state, changed(answer, edit=None), approval, facts)
+    return before if before.refusal else real(state, answer, changed(approval, requires=()), facts)
+
+
+@breaks("Checked", RUNTIME + "calling:Calling.execute")
+def an_edited_call_runs_on_its_old_arguments(real, calling, state, call):
+    return real(calling, state, replace(call, arguments=call.original_arguments or call.arguments))
+
+
+@breaks("Edited", CORE + "evolve:_settle")
+def the_model_is_not_told_of_an_edit(real, state, call, *outcome):
+    call.original_arguments = None
+    return real(state, call, *outcome)
+
+
+# Forked
+
+
+@breaks("Forked", "orchestrator.events:RunRequested.dry")
+def a_dry_fork_is_a_real_one(real, request):
+    return False
+
+
+@breaks("Forked", OPERATIONS + "forks:_user")
+def anyone_forks_a_run(real, services, state, given):
+    return given
+
+
+@breaks("Isolated", OPERATIONS + "forks:_user")
+def a_fork_has_its_originals_permissions(real, services, state, given):
+    return real(services, state, given) and real(services, state, None)
+
+
+@breaks("Forked", OPERATIONS + "forks:_messages_up_to")
+def a_fork_takes_the_whole_conversation(real, journal, at):
+    return real(journal, len(journal.events))
+
+
+@breaks("Forked", RUNTIME + "dry_runs:_keys")
+def a_dry_call_gets_the_result_of_any_call_of_its_tool(real, call):
+    return [call.tool]
+
+
+@breaks("Known", "orchestrator.events:Fork.last_counted")
+def a_fork_knows_the_targets_from_after_its_point(real, fork, own_last):
+    return 10**6
+
+
+@breaks("Allowed", LOG + "journal:Journal._take")
+def a_dry_forks_calls_are_charged(real, journal, event):
+    decisions = real(journal, event)
+    for decision in decisions if journal.state.request.dry else ():
+        if isinstance(decision, ev.CallAllowed):
+            journal._bill.add_call(journal.catalogue, journal.state.calls[decision.call])
+    return decisions
+
+
+# Screened
+
+
+@breaks("Screened", RUNTIME + "host_checks:_to_check")
+def no_check_sees_the_answer_to_a_question(real, agent):
+    return real(agent) if not agent.replies or agent.checking == "answer" else []
+
+
+@breaks("Screened", RUNTIME + "host_checks:run_checks")
+async def a_check_that_fails_counts_as_passed(real, *arguments):
+    verdict = await real(*arguments)
+    return changed(verdict, outcome="passed") if verdict.outcome == "unanswered" else verdict
+
+
+@breaks("Forked", CORE + "state:AgentState.holds_unchecked")
+def a_fork_takes_what_no_check_has_passed(real, agent):
+    return False
+
+
+@breaks("Allowed", CORE + "evolve:_model_switched")
+def a_failed_model_is_asked_again_before_the_next(real, event, state):
+    pass

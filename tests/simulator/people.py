@@ -29,6 +29,8 @@ class People:
         self.sim, self.rng = sim, sim.rng
         self.tasks = []
         self.wishes, self.loans, self.sessions = [], [], {}
+        self.forks = {}
+        """Their wishes, by run."""
         self.tenants = sc.TENANTS[: self.rng.randint(1, 2)]
         self.users = sc.USERS[: self.rng.randint(1, 3)]
         self.permissions, wildcards = {}, 0.7 if sim.upgrade == "source" else 0.1
@@ -36,6 +38,7 @@ class People:
             self.permissions |= {(tenant, sc.BOSS): {sc.APPROVE}, (tenant, sc.INTERN): {sc.READ}}
             for user in sc.USERS:
                 held = sc.some(self.rng, [*sc.PERMISSIONS, sc.APPROVE], self.rng.choice([0.5, 0.95]))
+                held += [sc.REFUND] * sim.has_edits
                 self.permissions[tenant, user] = (
                     {sc.EVERYTHING} if self.rng.random() < wildcards else set(held)
                 )
@@ -77,6 +80,7 @@ class People:
             self.jump: 2,
             self.change_permission: 2,
             self.restart: 0.7,
+            self.fork: 4 * self.sim.has_conversations,
         }
         self.start(self.rng.choices(list(odds), odds.values())[0])
 
@@ -111,14 +115,8 @@ class People:
         if session:
             agent, scope = self.sessions.setdefault((user, session), (agent, scope))
         number = len(self.wishes)
-        own_words, quoted = f"Prompt {number}", None
-        if self.sim.has_targets:
-            own_words += f" for {rng.choice([*sc.ADDRESSES, 'nobody'])}"
-            quoted = rng.choice([*sc.ADDRESSES, None])
         wish = {
-            "prompt": f"{own_words}\n\n{quoted}" if quoted else own_words,
-            "own_words": own_words,
-            "quoted": quoted,
+            **self._words(f"Prompt {number}"),
             "user": user,
             "session": session,
             "agent": agent,
@@ -132,6 +130,14 @@ class People:
         }
         self.wishes.append(wish)
         return wish
+
+    def _words(self, own_words):
+        quoted = None
+        if self.sim.has_targets:
+            own_words += f" for {self.rng.choice([*sc.ADDRESSES, 'nobody'])}"
+            quoted = self.rng.choice([*sc.ADDRESSES, None])
+        prompt = f"{own_words}\n\n{quoted}" if quoted else own_words
+        return {"prompt": prompt, "own_words": own_words, "quoted": quoted}
 
     def rush(self):
         """One user asks several times at once, so that runs race for what is left of a quota."""
@@ -182,6 +188,37 @@ class People:
             self.sim.seen["a request was repeated"] += 1
             await self.ask(process, self.rng.choice(wishes))
 
+    async def fork(self, process):
+        """Any run, at any point, now and then as a stranger. A session that it begins may go on."""
+        rng, app = self.rng, process.app
+        if not self.sim.owners:
+            return
+        found = await app.get(rng.choice(list(self.sim.owners)))
+        old = self.forks.get(found.id) or next(w for w in self.wishes if w["prompt"] == found.prompt)
+        fork_id, length = f"fork{len(self.forks)}", len(found.events)
+        wish = old | {
+            "fork_id": fork_id,
+            "original": found.id,
+            "at": rng.choice([None, length, rng.randint(1, length), rng.randint(1, length)]),
+            "is_new": rng.random() < 0.5,
+            "dry": (dry := rng.random() < (0.8 if found.dry else 0.4)),
+            "session": fork_id if old["user"] and not dry and rng.random() < 0.5 else None,
+        }
+        if wish["is_new"]:
+            wish |= self._words(f"Prompt of {fork_id}")
+        if old["user"] and rng.random() < 0.1:
+            wish["user"] = rng.choice(sc.TENANTS), rng.choice(sc.USERS)
+        self.forks[fork_id], user = wish, wish["user"] and self.principal(process, *wish["user"])
+        self.sim.note("wish", process, wish=wish, permissions=sorted(user.permissions if user else ()))
+        options = {name: wish[name] for name in ("at", "session", "dry", "fork_id")}
+        prompt, wait = prompt_of(wish) if wish["is_new"] else None, rng.random() < 0.8
+        run = await app.fork(found.id, prompt=prompt, user=user, wait=wait, **options)
+        self._told(process, run, settled=wait, prompt=wish["prompt"])
+        if wish["session"] and rng.random() < 0.6:
+            later = self.new_wish()
+            later.update({name: wish[name] for name in ("user", "session", "agent", "scope", "trial")})
+            self.start(self.ask, later)
+
     def _told(self, process, run, *, settled=False, prompt=None):
         told = {"run": run.id, "status": run.status, "length": len(run.events), "prompt": run.prompt}
         self.sim.note("told", process, **told, settled=settled, asked=prompt or run.prompt)
@@ -193,11 +230,14 @@ class People:
 
     async def answer(self, process, run=None, fit=False):
         rng, app = self.rng, process.app
-        waiting = [name for name in self.sim.unfinished() if self.sim.has_asked_approval(name)]
+        waiting = [name for name in self.sim.unfinished() if self.sim.has_asked_a_person(name)]
         if not (run := run or (waiting and rng.choice(waiting))):
             return
         found = await app.get(run)
         tenant, requester = self.sim.owners[run] or ("default", sc.BOSS)
+        for question in found.questions:
+            by = requester if fit or rng.random() < 0.8 else sc.BOSS
+            await self._reply(process, question, (tenant, by))
         for call in rng.sample(found.pending, len(found.pending)):
             unfit = [(tenant, sc.INTERN), (tenant, requester), (sc.TENANTS[tenant == "default"], sc.BOSS)]
             by = (tenant, sc.BOSS) if fit or rng.random() < 0.65 else rng.choice(unfit)
@@ -209,11 +249,31 @@ class People:
             if rng.random() < 0.2:
                 inbox = await app.approvals(by=self.principal(process, *by))
                 self.sim.note("inbox", process, by=by, calls=[(item.run_id, item.id) for item in inbox])
-            self.sim.note("answering", process, run=run, call=call.id, by=by, approved=approved)
-            await (app.approve if approved else app.reject)(run, call.id, by=self.principal(process, *by))
+            changes = self._changes(call) if approved and (not fit or rng.random() < 0.5) else {}
+            asked = self.sim.note(
+                "answering", process, run=run, call=call.id, by=by, approved=approved, changes=changes
+            )
+            edit = {"arguments": changes, "reason": str(asked.tick)} if changes else {}
+            reply = app.approve if approved else app.reject
+            await reply(run, call.id, by=self.principal(process, *by), **edit)
             self.sim.note("answered", process, run=run, call=call.id, by=by, approved=approved)
         if not fit and rng.random() < 0.8:
             await self.resume(process, run)
+
+    async def _reply(self, process, question, by):
+        words = self._words(f"Answer {len(self.sim.trace)}")
+        about = {"run": question.run_id, "call": question.id, "text": words["prompt"]}
+        self.sim.note("replying", process, by=by, own_words=words["own_words"], **about)
+        await process.app.answer(
+            question.run_id, question.id, prompt_of(words), by=self.principal(process, *by)
+        )
+        self.sim.note("replied", process, **about)
+
+    def _changes(self, call):
+        if not self.sim.has_edits:
+            return {}
+        names = sc.some(self.rng, [name for name in call.arguments if name in sc.VALUES], 0.7)
+        return {name: self.rng.choice(sc.VALUES[name]) for name in names}
 
     async def revoke(self, process, run=None, grant=None):
         run = run or self._some_run()

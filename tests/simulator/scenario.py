@@ -12,7 +12,7 @@ PERMISSIONS = (READ, WRITE, FILES, REFUND, SENIOR, TRIAL)
 TENANTS = ("default", "north")
 USERS = ("user:ann", "user:bob", "user:cy")
 BOSS, INTERN = "user:boss", "user:intern"
-BETA = "feature:beta"
+BETA, ASK = "feature:beta", "ask_user"
 NO_APPROVAL_UP_TO, APPROVAL_SECONDS = 10, 600
 MAX_SKEW_SECONDS = 3
 SUMMARY_EVERY, SLICES = 3, 2
@@ -99,7 +99,7 @@ TARGET_TOOLS = (
     ToolPlan("transfer", ("address", "amount"), approval=True, known=("address", "account", False)),
 )
 VOUCHING_TOOLS = ("find_contact", "save_contact")
-FAVOURED = {"find_contact": 6, "save_contact": 6, "mail": 10, "transfer": 4}
+FAVOURED = {"find_contact": 6, "save_contact": 6, "mail": 10, "transfer": 4, ASK: 2}
 """How many times more often a model picks these than another tool."""
 ALL_TOOLS = TOOLS + TARGET_TOOLS
 
@@ -130,6 +130,10 @@ class AgentPlan:
     typed: bool
     max_history: int | None
     scope: dict | None = None
+    asks: bool = False
+    checked: bool = False
+    """The host checks what it is told, and its answer."""
+    models: int = 1
 
 
 @dataclass(frozen=True)
@@ -291,6 +295,19 @@ def with_targets(rng, code):
         for name, agent in code.agents.items()
     }
     return replace(code, tools=code.tools | added, agents=agents)
+
+
+def with_conversations(rng, versions):
+    """The same versions, whose agents ask questions, are checked and have a model to fall back on."""
+    always = {
+        name: {"checked": rng.random() < 0.3, "models": rng.choice([1, 2])} for name in versions[0].agents
+    }
+    for code in versions:
+        agents = {
+            name: replace(agent, asks=rng.random() < 0.7, **always[name])
+            for name, agent in code.agents.items()
+        }
+        yield replace(code, agents=agents, limits=code.limits | {"question_seconds": APPROVAL_SECONDS})
 
 
 def random_quotas(rng, code):

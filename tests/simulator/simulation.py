@@ -102,6 +102,7 @@ class Process:
 
 class Simulation:
     process_class, loop_class, checkers = Process, MixedLoop, CHECKERS
+    converses = True
 
     def __init__(self, seed):
         self.seed, self.rng, self.loop = seed, random.Random(seed), self.loop_class()
@@ -112,6 +113,7 @@ class Simulation:
         if rng.random() < 0.4:
             self.versions.append(sc.next_version(rng, self.versions[0]))
         self.has_targets, self.has_quotas = rng.random() < 0.25, rng.random() < 0.3
+        self.has_targets |= seed % 10 == 3  # so that half of the seeds with conversations have targets
         if self.has_targets:
             self.versions = [sc.with_targets(rng, code) for code in self.versions]
         if self.has_quotas:
@@ -121,6 +123,11 @@ class Simulation:
         self.upgrade = rng.choice([None, None, None, "rules", "rules", "source"])
         """What the first processes lack, and later ones have: today's rules, or a permission source."""
         self.upgraded = self.upgrade is None
+        self.has_edits = seed % 5 in (1, 3) and self.upgrade != "rules"  # no program under rules 1 had them
+        self.has_conversations = self.has_edits and self.converses
+        """Agents ask questions, are checked and fall back, and users fork."""
+        if self.has_conversations:
+            self.versions = list(sc.with_conversations(rng, self.versions))
         self.has_conditions = rng.random() < 0.3
         self.replies_per_run, self.replies = rng.randint(2, 7) + 3 * self.has_targets, Counter()
         self.disk, self.processes, self.people = Disk(), [], People(self)
@@ -160,10 +167,9 @@ class Simulation:
     def unfinished(self):
         return [run for run in self.owners if self.disk.streams[f"run/{run}"].state in UNFINISHED]
 
-    def has_asked_approval(self, run):
-        return any(
-            b'"approval.requested"' in record.body for record in self.disk.streams[f"run/{run}"].records
-        )
+    def has_asked_a_person(self, run):
+        bodies = [record.body for record in self.disk.streams[f"run/{run}"].records]
+        return any(b'"approval.requested"' in body or b'"question.asked"' in body for body in bodies)
 
     def boot(self, code):
         process = self.process_class(self, code, outdated=not self.upgraded)
@@ -234,6 +240,9 @@ class Simulation:
             people.start(people.upgrade)
             await self._quiet()
         for _ in range(4):
+            if self.has_conversations and rng.random() < 0.7:
+                people.start(people.fork)
+                await self._quiet()
             if self.unfinished():
                 people.start(people.answer)
                 people.start(rng.choice([people.answer, people.recover, people.jump]))

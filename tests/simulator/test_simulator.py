@@ -12,7 +12,7 @@ from tests.simulator.simulation import Simulation
 
 BATCHES, SEEDS = 3, 80
 GUARANTEES = ["Hidden", "Checked", "Narrower", "Revoked", "Closed", "Isolated", "Recorded", "Once", "Exact"]
-GUARANTEES += ["Known", "Bounded", "Current", "Explained"]
+GUARANTEES += ["Known", "Bounded", "Current", "Explained", "Asked", "Edited", "Forked", "Screened"]
 
 # A batch goes on until it has met all of these. Otherwise its passing would say little.
 SITUATIONS = """
@@ -47,6 +47,11 @@ held: a target from a prompt that doesn't count; a list was held for one of its 
 denied: quota per run; denied: quota per user; denied: quota per tenant; a run ended: quota
 a charge lapsed and made room; a quota counted another agent's charge; a quota counted a dead process's charge
 a quota counted another live process's charge
+a question was answered; a sub-agent asked a question; a stranger's answer was refused
+an edited call was allowed; an edit was refused; a fork was forked; a fork's session went on
+a fork went on from the middle of a run; a fork answered a new prompt after its original's
+a dry call got its recorded result; a dry call had no recorded result
+a check was refused; a check was sent_back; a check was unanswered; a model was fallen back on
 """
 
 

@@ -8,14 +8,17 @@ from tests.simulator.checkers.agents import Agents
 from tests.simulator.checkers.books import Books
 from tests.simulator.checkers.callers import Callers
 from tests.simulator.checkers.calls import Calls
+from tests.simulator.checkers.dialogue import Edits, HostChecks, Questions
 from tests.simulator.checkers.effects import Effects
+from tests.simulator.checkers.forks import Forks
 from tests.simulator.checkers.naive import Violation
 from tests.simulator.checkers.requests import Requests
 from tests.simulator.checkers.runs import Runs
 from tests.simulator.checkers.targets import Targets
 from tests.simulator.checkers.tokens import Tokens
 
-CHECKERS = (Runs, Agents, Calls, Targets, Accounts, Callers, Requests, Effects, Tokens)
+CHECKERS = (Runs, Forks, HostChecks, Agents, Calls, Questions, Edits, Targets, Accounts, Callers)
+CHECKERS += (Requests, Effects, Tokens)
 """In the order in which they hear of each fact. `Runs` has to be first, and `Tokens` last."""
 
 
@@ -24,6 +27,7 @@ def check(sim):
     checkers = [books, *(checker(books) for checker in sim.checkers)]
     runs, tokens = checkers[1], checkers[-1]
     books.accounts = next(checker for checker in checkers if isinstance(checker, Accounts))
+    books.edits = next(checker for checker in checkers if isinstance(checker, Edits))
 
     def tell(method, *arguments):
         for checker in checkers:
@@ -39,6 +43,7 @@ def check(sim):
             else:
                 runs.take_decision(run, event)
             tell(event["type"].replace(".", "_"), run, event)
+            tell("after_event", run)
 
     for fact in sim.trace:
         try:

@@ -59,8 +59,14 @@ class Accounts(Checker):
             charge
             for charge in self.charges
             if _holder(quota, charge.run) == _holder(quota, run) and _covers(quota, charge.agent, charge.call)
-            if quota.per == "run" or any(other.number == quota.number for other in charge.quotas)
+            if quota.per == "run" or self._is_in_account(charge, quota, run)
         ]
+
+    def _is_in_account(self, charge, quota, run):
+        """A dry fork's calls count against nobody but itself."""
+        if charge.run.dry and charge.call:
+            return charge.run is run
+        return any(other.number == quota.number for other in charge.quotas)
 
     def _surely_counting(self, quota, run):
         latest_now = self.books.append.clock + sc.MAX_SKEW_SECONDS + 0.001
@@ -68,7 +74,8 @@ class Accounts(Checker):
 
     def _perhaps_counting(self, quota, run):
         longest = (quota.window or inf) * (1 + 1 / sc.SLICES) + sc.MAX_SKEW_SECONDS + 0.001
-        return [c for c in self._ever_charged(quota, run) if c.append.clock + longest > run.now]
+        charges = self._ever_charged(quota, run)
+        return [c for c in charges if c.append.clock + longest > run.now or (c.run.dry and c.call)]
 
     def _charge(self, run, agent, call, cost):
         self.charges.append(Charge(run, agent, call, cost, run.code.quotas, run.now, self.books.append))

@@ -27,14 +27,15 @@ class Agents(Checker):
         due = Authority({tool: any_value(code.tools[tool]) for tool in usable}, code.max_depth)
         due = due.under(code.agents[name].scope, run.now).under(run.wish["scope"], run.now)
         roots = [other.agents["g1"] for other in run.earlier if other.agents]
-        kept, most = [root for root in roots if not root.withdrawn], code.agents[name].max_history
-        self.seen["a refused run was left out of its session"] += len(kept) < len(roots)
-        while most is not None and sum(root.messages for root in kept) > most:
+        kept, most = run.past, code.agents[name].max_history
+        self.seen["a refused run was left out of its session"] += any(root.withdrawn for root in roots)
+        self.seen["a fork's session went on"] += any("original" in other.wish for other in run.earlier)
+        while most is not None and sum(exchange.messages for exchange in kept) > most:
             kept.pop(0)
             self.seen["a session's history was cut"] += 1
-        agent = Agent(grant["id"], name, None, due, [*(r.prompts[-1] for r in kept), run.wish["prompt"]])
-        agent.turn = roots[-1].turn if roots else 0
-        agent.calls = {id: call for root in kept for id, call in root.own_calls.items()}
+        agent = Agent(grant["id"], name, None, due, [*(each.prompt for each in kept), run.wish["prompt"]])
+        agent.progress, agent.turn = run.progress, run.progress.turn if run.progress else run.turn_before
+        agent.calls = {id: call for each in [*kept, agent.exchange] for id, call in each.calls.items()}
         return agent
 
     def grant_issued(self, run, event):
@@ -49,6 +50,7 @@ class Agents(Checker):
         require(
             grant["agent"] == agent.name and agent.id not in run.agents, "Narrower", "a grant was mixed up"
         )
+        agent.checked, agent.unchecked = run.code.agents[agent.name].checked, agent.prompts[-1:]
         run.agents[agent.id] = agent
 
     def model_requested(self, run, event):
@@ -68,6 +70,7 @@ class Agents(Checker):
         self.books.require_fresh(run, reply)
         agent.turn += 1
         agent.replies += 1
+        agent.answer, agent.failures = None if reply.calls else event["reply"]["text"], []
         agent.malformed = run.code.agents[agent.name].typed and not reply.well_formed
         for payer in agent.lineage:
             payer.tokens_spent += 10
@@ -80,13 +83,19 @@ class Agents(Checker):
                 id, agent, tool, meaning, raw, plan, run.driver.wording, shown, spoilt, reply
             )
 
+    def model_failed(self, run, event):
+        run.agents[event["grant"]].failures.append(event)
+
     def model_postponed(self, run, event):
+        agent = run.agents[event["grant"]]
+        agent.model = (agent.model + 1) % run.code.agents[agent.name].models
         self.seen["a model was tried again"] += 1
 
     def output_rejected(self, run, event):
         agent = run.agents[event["grant"]]
-        agent.corrections += 1
-        fair = agent.malformed and agent.corrections <= run.code.limits["max_corrections"]
+        agent.corrections, agent.answer = agent.corrections + 1, None
+        is_bad = agent.malformed or run.input.get("outcome") == "sent_back"
+        fair = is_bad and agent.corrections <= run.code.limits["max_corrections"]
         require(fair, "Allowed", f"an answer of {agent.id} of {run.id} was sent back")
         self.seen["an answer was sent back"] += 1
 
@@ -96,10 +105,13 @@ class Agents(Checker):
         stop = cause["reply"].get("stop") if own and "reply" in cause else None
         answered = own and "reply" in cause and not stop and not cause["reply"].get("calls")
         require(reason or not agent.malformed, "Results", f"a malformed answer left {agent.id} of {run.id}")
+        verdict = cause["outcome"] if own and cause["type"] == "check.answered" else None
+        models = run.code.agents[agent.name].models if agent.name in run.code.agents else 1
         fair = {
-            None: answered,
-            "invalid_output": answered
-            and agent.malformed
+            None: answered or (verdict == "passed" and agent.answer is not None),
+            "check_refused": verdict == "refused" or (verdict == "sent_back" and agent.unchecked),
+            "host_unavailable": verdict == "unanswered",
+            "invalid_output": ((answered and agent.malformed) or verdict == "sent_back")
             and agent.corrections == run.code.limits["max_corrections"],
             "revoked": any(above.revoked for above in agent.lineage),
             "cancelled": run.cancelled,
@@ -108,7 +120,7 @@ class Agents(Checker):
             "budget": agent.out_of_tokens,
             "quota": reason == "quota" and self.books.accounts.may_be_out_of_tokens(run, agent),
             "limit": agent.replies >= run.code.limits["max_turns"],
-            "model_error": own and cause["type"] == "model.failed",
+            "model_error": own and cause["type"] == "model.failed" and len(agent.failures) % models == 0,
             "refusal": stop == "refusal",
             "truncated": stop == "length",
         }
@@ -117,6 +129,7 @@ class Agents(Checker):
             require(call.settled or call.agent is not agent, "Results", f"{call.id} outlived its agent")
             call.settled = call.settled or call.child is agent
         agent.ended, agent.ended_at = reason or "answer", run.events
-        unusable = reason == "refusal" or (reason == "model_error" and cause.get("too_long", False))
-        agent.withdrawn = unusable and run.rules > 1
+        too_long = reason == "model_error" and any("too_long" in each for each in agent.failures[-models:])
+        unusable = reason == "refusal" or too_long or agent.is_held_by_checks
+        agent.withdrawn = unusable and run.rules > 1 and bool(run.wish["session"])
         self.seen[f"a sub-agent ended: {agent.ended}"] += bool(agent.parent)

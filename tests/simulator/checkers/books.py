@@ -20,8 +20,8 @@ class Books:
         """Every message that a model was sent."""
         self.left = set()
         """The prompts whose callers went away."""
-        self.accounts = None
-        """The checker of quotas, which the others ask whether a refusal was fair."""
+        self.accounts = self.edits = None
+        """The checkers of quotas and of edits, which the others ask whether a refusal was fair."""
         self.append = None
         """The one whose events are being read."""
 

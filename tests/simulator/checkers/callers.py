@@ -2,6 +2,7 @@
 
 from tests.simulator import scenario as sc
 from tests.simulator.checkers.books import Checker
+from tests.simulator.checkers.ledger import name_of
 from tests.simulator.checkers.naive import Violation, has, require
 
 
@@ -18,7 +19,7 @@ class Callers(Checker):
         self.seen[f"refused with {type(fact.error).__name__}"] += 1
 
     def on_wish(self, fact):
-        self.books.wishes[fact.wish["prompt"]].append(fact)
+        self.books.wishes[name_of(fact.wish)].append(fact)
 
     def on_left(self, fact):
         self.books.left.add(fact.prompt)

@@ -39,6 +39,7 @@ class Calls(Checker):
         call.allowed += 1
         call.permits.append(self.books.append)
         call.since = self.books.append
+        self.seen["an edited call was allowed"] += call.edited
         self.seen["an approved call was allowed"] += call.approved
         self.seen["a call outlived its tool's wording"] += call.wording != run.driver.wording
         self.seen["an agent's lookup was made again"] += bool(run.input.get("agent_lookups"))
@@ -98,7 +99,7 @@ class Calls(Checker):
 
     def call_returned(self, run, event):
         call = run.calls[event["call"]]
-        require(call.started, "Results", f"{call.id} of {run.id} has a result, and never ran")
+        require(call.started or run.dry, "Results", f"{call.id} of {run.id} has a result, and never ran")
         self.seen["a result came too late for the model"] += call.settled
         if call.outcomes:
             self.books.require_fresh(run, call.outcomes[0])
@@ -147,7 +148,10 @@ class Calls(Checker):
         call.approved, call.since = True, self.books.append
 
     def approval_refused(self, run, event):
-        why = self._unfit(run, run.calls[event["call"]])
+        call = run.calls[event["call"]]
+        why = self._unfit(run, call)
+        if not why and (why := self.books.edits.why_refused(run, call)):
+            self.seen["an edit was refused"] += 1
         if not why and self.books.append.process.has_source:
             asked = [f for f in self.trace[: self.books.append.tick] if f.kind == "permissions"]
             why = any(f.answer is None and f.wanted == [sc.APPROVE] for f in asked) and "no answer"

@@ -61,8 +61,9 @@ class Effects(Checker):
         wishes = (asked[0].wish for asked in self.books.wishes.values())
         wish = run.wish if run else next(w for w in wishes if w["context"]["private"] == number)
         identity = fact.identity
-        if fact.object == sc.BETA and identity["caller"] in ("ask", "ask_again"):
-            identity = identity | {"caller": None}  # that first lookup is part of the caller's own request
+        is_first = fact.object == sc.BETA and identity["caller"] in ("ask", "ask_again", "fork")
+        if is_first or identity["caller"] == "answer":  # those and an edit's are part of the caller's request
+            identity = identity | {"caller": None}
         self._check_identity(fact.run, wish, identity)
 
     def _check_identity(self, run_id, wish, identity, **own_changes):

@@ -1,9 +1,21 @@
 """The checkers' own books on a run: its agents and calls, and what each of them may do right now."""
 
 from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
 
 from tests.simulator import scenario as sc
 from tests.simulator.checkers.naive import Authority, has, require
+
+
+class Exchange(NamedTuple):
+    """A prompt and what has followed it, as a later request would hold them."""
+
+    prompt: str
+    calls: dict
+    messages: int
+    turn: int
+    is_answered: bool = False
 
 
 @dataclass(eq=False)
@@ -31,14 +43,30 @@ class Agent:
     """Those that its requests may mention."""
     offers: dict = field(default_factory=dict)
     """What its next request has to define, by the process that will send it."""
+    progress: Exchange | None = None
+    """In a fork: what had followed its prompt in the original."""
+    checked: bool = False
+    unchecked: list = field(default_factory=list)
+    answer: str | None = None
+    """Its last message, if that is a reply with no calls."""
+    model: int = 0
+    failures: list = field(default_factory=list)
 
     @property
     def own_calls(self):
         return {id: call for id, call in self.calls.items() if call.agent is self}
 
     @property
-    def messages(self):
-        return 1 + self.replies + self.corrections + len(self.own_calls)
+    def exchange(self):
+        calls, messages = (self.progress.calls, self.progress.messages) if self.progress else ({}, 1)
+        messages += self.replies + self.corrections + len(self.own_calls)
+        return Exchange(
+            self.prompts[-1], calls | self.own_calls, messages, self.turn, self.answer is not None
+        )
+
+    @property
+    def is_held_by_checks(self):
+        return self.checked and bool(self.unchecked or (self.answer is not None and self.ended != "answer"))
 
     @property
     def out_of_tokens(self):
@@ -74,6 +102,10 @@ class Call:
     settled: bool = False
     waits_until: float | None = None
     approved: bool = False
+    edited: bool = False
+    user_answer: str | None = None
+    returned: dict | None = None
+    returned_at: int = 0
     child: Agent | None = None
 
 
@@ -118,6 +150,39 @@ class Run:
     cancelled: bool = False
     agents: dict = field(default_factory=dict)
     calls: dict = field(default_factory=dict)
+    answers: list = field(default_factory=list)
+    """The user's answers to questions, each with its event's position."""
+    # Of a fork. A source is a run that may make targets known, with the position up to which it does.
+    copied: list = field(default_factory=list)
+    copied_sources: list = field(default_factory=list)
+    progress: Exchange | None = None
+    progress_sources: list = field(default_factory=list)
+    first_turn: int = 0
+
+    @property
+    def dry(self):
+        return self.wish.get("dry", False)
+
+    @property
+    def past(self):
+        """The exchanges before its prompt."""
+        found = []
+        for other in self.earlier:
+            if root := other.agents.get("g1"):
+                found += other.copied if root.withdrawn else [*other.copied, root.exchange]
+        return found + self.copied
+
+    @property
+    def turn_before(self):
+        return next((run.agents["g1"].turn for run in self.earlier[::-1] if run.agents), self.first_turn)
+
+    @property
+    def sources_before(self):
+        earlier = [source for run in self.earlier for source in run.copied_sources + run.sources_up_to(inf)]
+        return earlier + self.copied_sources
+
+    def sources_up_to(self, position):
+        return [(self, position), *self.progress_sources]
 
     @property
     def user(self):
@@ -236,6 +301,8 @@ class Run:
         if why := next(self.chain_hindrances(agent), None):
             return dict.fromkeys(plan.tools, why), may, must
         tools = {tool: self.hindrance(agent.authority, agent.lineage, tool) for tool in plan.tools}
+        if plan.asks and self.user:
+            tools[sc.ASK] = None
         for name in plan.delegates if agent.authority.depth else ():
             if not self.agent_hindrance(name):
                 passed = agent.authority.passed_to(self.code, name, self.now)
@@ -243,6 +310,11 @@ class Run:
                 if may[name].intersection(self.code.agents[name].tools) or not self.code.reachable(name):
                     must.add(name)
         return tools, may, must
+
+
+def name_of(wish):
+    """A fork may have its original's prompt."""
+    return wish.get("fork_id") or wish["prompt"]
 
 
 def orders_of(plan, arguments):

@@ -35,6 +35,8 @@ class Objections:
         if call.tool == "delegate":
             name = call.arguments["agent"]
             permission, own = run.code.agents[name].permission, self._to_delegating(name)
+        elif call.tool == sc.ASK:
+            permission, own = None, None
         else:
             payers = [] if call.allowed else call.agent.lineage
             permission = call.plan.permission
@@ -60,6 +62,8 @@ class Objections:
             if call.arguments["agent"] not in offered:
                 return "not shown"
             return None if call.arguments["agent"] in plan.delegates else "sub-agent gone"
+        if call.tool == sc.ASK:
+            return None if plan.asks else "no longer asks"
         if code.tools.get(call.tool) != call.plan or call.tool not in plan.tools:
             return "changed tool"
         if self.run.rules == 1 and self.run.driver.wording != call.wording:

@@ -23,6 +23,9 @@ class Requests(Checker):
         )
         turn, calls, tools, may, must = offer
         who = request.conversation
+        if fact.process is run.driver and not agent.ended:
+            require(fact.model == agent.model, "Allowed", f"{who} asked model {fact.model}, out of turn")
+            self.seen["a model was fallen back on"] += fact.model
         prompts = [
             message.content
             for message in request.messages
@@ -30,6 +33,7 @@ class Requests(Checker):
         ]
         own = {*agent.prompts, *(other.wish["prompt"] for other in run.earlier if not agent.parent)}
         checker = "Sessions" if set(prompts) <= own else "Isolated"
+        checker = "Forked" if run.copied_sources or "original" in run.wish else checker
         require(prompts == agent.prompts, checker, f"{who} saw the prompts {prompts}")
         require(request.turn == turn, "Once", f"{who} is at turn {turn}, not {request.turn}")
         self.seen["a session's history was sent"] += len(prompts) > 1
@@ -75,7 +79,11 @@ class Requests(Checker):
 
     def _check_result(self, call, result):
         what = f"{call.id}, {call.tool}, is reported as {result}"
-        if call.child:
+        told = result.get("edited_arguments")
+        require(told == (call.arguments if call.edited else None), "Edited", what)
+        if call.waits_until and call.tool == sc.ASK:
+            require(result.get("result") == call.user_answer, "Asked", what)
+        elif call.child:
             require((result["status"] == "SUCCESS") == (call.child.ended == "answer"), "Results", what)
         elif result["status"] == "SUCCESS":
             real = [outcome.effect for outcome in call.outcomes if not outcome.failed]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tests.simulator import scenario as sc
 from tests.simulator.checkers.books import Checker
-from tests.simulator.checkers.ledger import Run
+from tests.simulator.checkers.ledger import Run, name_of
 from tests.simulator.checkers.naive import require
 
 
@@ -14,7 +14,7 @@ class Runs(Checker):
 
     def admit(self, event):
         books, user = self.books, event.get("user")
-        asked = books.wishes[event["prompt"]]
+        asked = books.wishes[event["run"] if "fork" in event else event["prompt"]]
         wish, logged = asked[0].wish, sorted(user.get("permissions", ())) if user else []
         again = any(run.wish is wish for run in books.runs.values())
         require(not again, "Once", f"{wish['prompt']} became two runs")
@@ -47,7 +47,7 @@ class Runs(Checker):
         self.books.require_fresh(run, asked[0])
         if run.may_begin():
             for other in earlier:
-                theirs = books.wishes[other.wish["prompt"]]
+                theirs = books.wishes[name_of(other.wish)]
                 one_door = len(asked) == len(theirs) == 1 and asked[0].process is theirs[0].process
                 if one_door and wish["prompt"] not in books.left:
                     require(theirs[0].tick < asked[0].tick, "Sessions", f"{other.id} overtook {run.id}")
@@ -68,7 +68,7 @@ class Runs(Checker):
             newest = self.books.append.process.rules
             what = f"a program with rules {newest} had {event['type']} of {run.id} judged by {run.rules}"
             require(run.rules == newest, "Current", what)
-        if event["type"] in ("model.replied", "model.failed", "call.prepared"):
+        if event["type"] in ("model.replied", "model.failed", "call.prepared", "check.answered"):
             require(self.books.append.process is run.driver, "Once", f"{run.id} has two drivers")
             run.active_at = event["at"]
 

@@ -1,6 +1,7 @@
 """Known targets: what the user wrote and what a field vouched for, by what was really asked and returned."""
 
 from collections import defaultdict
+from math import inf
 from typing import NamedTuple
 
 from tests.simulator import scenario as sc
@@ -13,6 +14,7 @@ class Voucher(NamedTuple):
     value: str
     saved: int
     """The step at which its result was saved."""
+    position: int
 
 
 class Targets(Checker):
@@ -35,7 +37,7 @@ class Targets(Checker):
             if not call.plan.read_only and contact[kind] in call.arguments.values():
                 self.decoys[run].add((contact[kind], "an echo"))
             else:
-                self.vouchers[run].append(Voucher(kind, contact[kind], self.books.append.tick))
+                self.vouchers[run].append(Voucher(kind, contact[kind], self.books.append.tick, run.events))
                 self.decoys[run].add((contact[kind], "a field of another kind"))
 
     def _own_words(self, run):
@@ -44,13 +46,16 @@ class Targets(Checker):
     def _source(self, run, call, value, *, surely):
         """An earlier run's result may have come too late for the search, so that one is not sure to count."""
         _, kind, takes_prompts = call.plan.known
-        for other in [run, *run.earlier]:
-            where = "this run" if other is run else "an earlier run"
+        for other, last in [*run.sources_up_to(inf), *run.sources_before]:
+            where = "this run" if other is run else "an earlier run" if last == inf else "a fork's original"
+            answers = " ".join(given.own_words for position, given in other.answers if position <= last)
+            if takes_prompts and value in answers.split():
+                return "an answer"
             if takes_prompts and value in self._own_words(other):
                 return f"the prompt of {where}"
             for voucher in self.vouchers[other]:
                 in_time = other is run or voucher.saved < call.since.tick or not surely
-                if (voucher.kind, voucher.value) == (kind, value) and in_time:
+                if (voucher.kind, voucher.value) == (kind, value) and in_time and voucher.position <= last:
                     return f"a field in {where}"
         return None
 
@@ -92,6 +97,9 @@ class Targets(Checker):
             yield (
                 "a prompt that doesn't count" if value in run.wish["own_words"].split() else "part of a word"
             )
+        questions = [other for other in run.calls.values() if other.tool == sc.ASK and other.user_answer]
+        if any(value in other.arguments["question"].split() for other in questions):
+            yield "a question"
         if call.agent.parent and value in " ".join(call.agent.prompts[:1]).split():
             yield "a task"
 

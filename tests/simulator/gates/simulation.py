@@ -60,6 +60,7 @@ class GateProcess(Process):
 
 class GateSimulation(Simulation):
     process_class, loop_class, checkers = GateProcess, TaskKeepingLoop, GATE_CHECKERS
+    converses = False
 
     def __init__(self, seed):
         super().__init__(seed)
