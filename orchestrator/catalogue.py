@@ -49,6 +49,10 @@ class Catalogue(Event):
         return found
 
     @cached_property
+    def bounds_shared_tokens(self) -> bool:
+        return any(quota.per != "run" and quota.max_tokens is not None for quota in self.quotas)
+
+    @cached_property
     def kinds(self) -> dict[str, dict[str, Kind]]:
         return {name: tool.kinds for name, tool in self.tools.items()}
 

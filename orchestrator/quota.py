@@ -93,14 +93,18 @@ class Spending(Stored):
         return bool(self.calls or self.tokens or self.totals)
 
     def __add__(self, other: "Spending") -> "Spending":
+        if self is NOTHING:
+            return other
         totals = dict(self.totals)
         for name, amount in other.totals.items():
             totals[name] = add(totals.get(name, Decimal(0)), amount)
         return Spending(calls=self.calls + other.calls, tokens=self.tokens + other.tokens, totals=totals)
 
     def __sub__(self, other: "Spending") -> "Spending":
-        totals = {name: amount.copy_negate() for name, amount in other.totals.items()}
-        return self + Spending(calls=-other.calls, tokens=-other.tokens, totals=totals)
+        totals = dict(self.totals)
+        for name, amount in other.totals.items():
+            totals[name] = add(totals.get(name, Decimal(0)), amount.copy_negate())
+        return Spending(calls=self.calls - other.calls, tokens=self.tokens - other.tokens, totals=totals)
 
 
 NOTHING = Spending()

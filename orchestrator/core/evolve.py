@@ -460,6 +460,7 @@ def _charge_call(payer: AgentState, call: CallState) -> None:
 
 def _say(agent: AgentState, message: Message) -> None:
     agent.messages.append(message)
+    agent.has_files = agent.has_files or bool(message.files)
     agent.history = extend_history(agent.history, message)
 
 

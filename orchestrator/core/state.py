@@ -30,6 +30,8 @@ class AgentState:
     turn: int = 0
     messages: list[Message] = field(default_factory=list)
     """Those of this run alone."""
+    has_files: bool = False
+    """In any of those."""
     offer: ev.ToolsOffered | None = None
     job: "Job | None" = None
     open_calls: dict[str, "CallState"] = field(default_factory=dict)

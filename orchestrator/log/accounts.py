@@ -2,12 +2,14 @@
 
 A charge is written in the same commit as the decision that spends it, on condition that the stream has not
 moved. So no call is allowed uncounted, and two processes can't both spend the last of a quota.
+
+The runs of one process don't take turns. Each charge is chained to those that are still on their way, so
+they can all go in one commit. If one of those fails, the rest no longer fit the stream, and are made again.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, takewhile
 from weakref import WeakValueDictionary
@@ -34,15 +36,30 @@ SLICES = 64
 Charge = tuple[float, Spending]
 
 
+@dataclass(slots=True, eq=False)
+class Draft:
+    """A charge that is on its way to the store."""
+
+    event: QuotaCharged
+    append: db.Append
+    head: db.Head
+    """The stream's, once it has landed."""
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+
+
 class Account:
     """One user's or tenant's spending under one counter. All the runs of a process share it."""
 
     def __init__(self, streams: Streams, name: str, quota: Quota) -> None:
-        self.name, self.writing, self._reading = name, asyncio.Lock(), asyncio.Lock()
+        self.name, self._reading = name, asyncio.Lock()
         self._streams, self._head = streams, db.EMPTY
         self._window = quota.window.total_seconds() if quota.window else None
         self._charges: deque[Charge] = deque()
         self._total = NOTHING
+        self._drafts: deque[Draft] = deque()
+        """The first follows `_head`, and each other the one before it."""
+        self.drafted = NOTHING
+        """The sum of their costs."""
 
     def spent(self, now: float) -> Spending:
         spending = self._total
@@ -91,24 +108,45 @@ class Account:
             self._charges.append((event.at, event.cost))
             self._total += event.cost
         self._head = head
+        while self._drafts and self._drafts[0].append.after != head:  # it has landed, or now never will
+            self.drafted -= self._drafts.popleft().event.cost
 
-    def draft(self, cost: Spending, now: float) -> tuple[QuotaCharged, db.Append]:
-        at = max(now, self._charges[-1][0]) if self._charges else now
-        sums_up = (self._head.seq + 1) % SUMMARY_EVERY == 0
+    def draft(self, cost: Spending, now: float) -> Draft:
+        """It has to be given to the store before any other is drafted, and then to `settle`."""
+        if self._drafts:
+            after, at = self._drafts[-1].head, max(now, self._drafts[-1].event.at)
+        else:
+            after, at = self._head, max(now, self._charges[-1][0]) if self._charges else now
+        sums_up = (after.seq + 1) % SUMMARY_EVERY == 0
         event = QuotaCharged(at=at, cost=cost, earlier=self._summary(at) if sums_up else None)
-        return event, db.Append(self.name, self._head, [db.Entry(encode(event))], at)
+        body = encode(event)
+        self._drafts.append(
+            Draft(event, db.Append(self.name, after, [db.Entry(body)], at), db.chain(after, body))
+        )
+        self.drafted += cost
+        return self._drafts[-1]
 
-    def note_written(self, event: QuotaCharged, append: db.Append) -> None:
-        if self._head == append.after:  # or a refresh has read it already
-            self._take([event], db.chain(append.after, append.entries[0].body))
+    def settle(self, draft: Draft, *, landed: bool) -> None:
+        """If it has landed, so have those before it. If not, those after it won't."""
+        while draft in self._drafts:
+            if landed:
+                self._take([self._drafts[0].event], self._drafts[0].head)
+            else:
+                self.drafted -= self._drafts.pop().event.cost
+        draft.settled.set()
+
+    async def wait_for_drafts(self) -> None:
+        if self._drafts:
+            await self._drafts[-1].settled.wait()
 
     def _summary(self, now: float) -> tuple[Charge, ...]:
-        live = [charge for charge in self._charges if not self._has_lapsed(charge, now)]
+        charges = [*self._charges, *((draft.event.at, draft.event.cost) for draft in self._drafts)]
+        live = [charge for charge in charges if not self._has_lapsed(charge, now)]
         if self._window and len(live) <= SLICES:
             return tuple(live)
         width = self._window / SLICES if self._window else float("inf")
-        slices = (list(charges) for _, charges in groupby(live, key=lambda charge: charge[0] // width))
-        return tuple((charges[-1][0], sum((cost for _, cost in charges), NOTHING)) for charges in slices)
+        slices = (list(group) for _, group in groupby(live, key=lambda charge: charge[0] // width))
+        return tuple((each[-1][0], sum((cost for _, cost in each), NOTHING)) for each in slices)
 
 
 class Accounts:
@@ -182,36 +220,42 @@ class Bill:
         if not self._unsaved:
             return await streams.append(append, *others)
         owed = {self._accounts[counter]: unsaved for counter, unsaved in self._unsaved.items()}
-        async with _locked(owed):
-            while True:
-                drafts = {account: _draft(account, unsaved, append.at) for account, unsaved in owed.items()}
-                try:
-                    head = await streams.append(append, *others, *(charge for _, charge in drafts.values()))
-                except db.Conflict:
-                    # A busy account has always moved, so that says nothing of the other streams.
-                    for own in append, *others:
-                        if await streams.store.head(own.stream) != own.after:
-                            raise
-                    for account in owed:
-                        await account.refresh()
-                else:
-                    for account, (event, charge) in drafts.items():
-                        account.note_written(event, charge)
-                    self._unsaved = {}
-                    return head
+        while True:
+            try:
+                return await self._write(streams, owed, append, *others)
+            except _Overspent:
+                # Once the charges on their way have landed, the run is judged on them too.
+                for account in owed:
+                    await account.wait_for_drafts()
+                raise
+            except db.Conflict:
+                # A busy account has always moved, so that says nothing of the other streams.
+                for own in append, *others:
+                    if await streams.store.head(own.stream) != own.after:
+                        raise
+                for account in owed:
+                    await account.wait_for_drafts()  # those may be about to fail for the same cause
+                    await account.refresh()
+
+    async def _write(self, streams: Streams, owed: dict[Account, _Unsaved], *appends: db.Append) -> db.Head:
+        drafts, landed = {}, False
+        try:
+            for account, unsaved in owed.items():
+                drafts[account] = _draft(account, unsaved, appends[0].at)
+            head = await streams.append(*appends, *(draft.append for draft in drafts.values()))
+            self._unsaved, landed = {}, True
+            return head
+        finally:
+            for account, draft in drafts.items():
+                account.settle(draft, landed=landed)
 
 
-def _draft(account: Account, unsaved: _Unsaved, now: float) -> tuple[QuotaCharged, db.Append]:
-    so_far = account.spent(now)
+class _Overspent(db.Conflict):
+    pass
+
+
+def _draft(account: Account, unsaved: _Unsaved, now: float) -> Draft:
+    so_far = account.spent(now) + account.drafted
     if any(quotas.overspending(quota, so_far, unsaved.cost) for quota in unsaved.bounds):
-        raise db.Conflict(f"Another run has spent what was left in {account.name}.")
+        raise _Overspent(f"Another run has spent what was left in {account.name}.")
     return account.draft(unsaved.cost, now)
-
-
-@asynccontextmanager
-async def _locked(accounts: Mapping[Account, object]) -> AsyncIterator[None]:
-    """The runs of one process take turns, where they would otherwise all conflict but one."""
-    async with AsyncExitStack() as stack:
-        for account in sorted(accounts, key=lambda account: account.name):
-            await stack.enter_async_context(account.writing)
-        yield

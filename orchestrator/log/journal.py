@@ -60,6 +60,13 @@ def fold(state: State, event: ev.Event, seq: int) -> None:
         raise BrokenLog(RUNS + state.id, seq, f"{event.type} makes no sense at this point") from error
 
 
+def _needs_spending(draft: ev.Input, catalogue: Catalogue) -> bool:
+    """Any input can lead to a model's turn, and only these two to a call's being judged against a quota."""
+    if not catalogue.shared_quotas:
+        return False
+    return catalogue.bounds_shared_tokens or isinstance(draft, ev.CallPrepared | ev.ApprovalAnswered)
+
+
 class Journal:
     def __init__(self, log: Log, request: ev.RunRequested, *, trusted: bool = True) -> None:
         self.log, self.stream, self.state = log, RUNS + request.run, begin(request)
@@ -122,7 +129,7 @@ class Journal:
         """Before these are fed: catch up with what the user and the tenant have spent."""
         last = None
         for draft in drafts:
-            if (catalogue := self._catalogue_for(draft)).shared_quotas and catalogue is not last:
+            if _needs_spending(draft, catalogue := self._catalogue_for(draft)) and catalogue is not last:
                 await self._bill.refresh(last := catalogue)
 
     def _catalogue_for(self, draft: ev.Input) -> Catalogue:
@@ -148,7 +155,7 @@ class Journal:
     def _new_spending(self, draft: ev.Input, now: float) -> dict[str, Spending] | None:
         """With the tokens that the draft itself reports. None if the run knows it already."""
         catalogue = self._catalogue_for(draft)
-        if not catalogue.shared_quotas:
+        if not _needs_spending(draft, catalogue):
             return None
         if isinstance(draft, ev.ModelReplied | ev.ModelFailed):
             usage = draft.reply.usage if isinstance(draft, ev.ModelReplied) else draft.usage

@@ -45,7 +45,6 @@ class Thinking:
     ) -> ev.ModelReplied | ev.ModelFailed:
         tools = self._tools(state, agent)
         request, too_many = model_request(state, agent, self._catalogue, self._earlier, tools)
-        files, limits = Files(self._log, state.request), self._catalogue.limits
 
         async def ask(request: ModelRequest) -> ev.ModelReplied | ev.ModelFailed:
             # A summary is not for the user, and an answer that has to be checked is not for them yet.
@@ -53,6 +52,9 @@ class Thinking:
             asking = self._ask(state, agent, request, None if is_private else emit, too_many)
             return await (spans.chat(agent, request, asking) if spans else asking)
 
+        if not self._earlier and not agent.has_files:  # a long run is spared a pass over its messages
+            return await ask(request)
+        files, limits = Files(self._log, state.request), self._catalogue.limits
         outcome = await ask(sent := attach(request, files, limits))
         # An earlier run's file, which another model took, must not fail every later run of the session.
         if isinstance(outcome, ev.ModelFailed) and outcome.file_refused:
