@@ -256,7 +256,8 @@ class State:
 
     def overdue(self, now: float) -> bool:
         """Whether the passing of time alone calls for a decision."""
-        return self.seconds_to_deadline(now) <= 0
+        has_deadline = self.waiting or self.approved or self.expiring
+        return bool(has_deadline) and self.seconds_to_deadline(now) <= 0
 
     def can_move(self, now: float) -> bool:
         """With a driver. A gate moves only when its callers ask."""

@@ -76,6 +76,8 @@ class Account:
         newest = await self._streams.store.head(self.name)
         if newest.seq <= known.seq and newest != known:
             raise BrokenLog(self.name, newest.seq, "it was rewritten or cut since this process read it")
+        if own := next((draft for draft in self._drafts if draft.head == newest), None):
+            self._take_drafts_up_to(own)  # they have landed, and their runs have yet to hear of it
         while self._head.seq < newest.seq:
             async with self._reading:  # so that the runs of a process share one read
                 await self._read_up_to(newest.seq, trusted=trusted)
@@ -128,12 +130,15 @@ class Account:
 
     def settle(self, draft: Draft, *, landed: bool) -> None:
         """If it has landed, so have those before it. If not, those after it won't."""
+        if landed:
+            self._take_drafts_up_to(draft)
         while draft in self._drafts:
-            if landed:
-                self._take([self._drafts[0].event], self._drafts[0].head)
-            else:
-                self.drafted -= self._drafts.pop().event.cost
+            self.drafted -= self._drafts.pop().event.cost
         draft.settled.set()
+
+    def _take_drafts_up_to(self, last: Draft) -> None:
+        while last in self._drafts:
+            self._take([self._drafts[0].event], self._drafts[0].head)
 
     async def wait_for_drafts(self) -> None:
         if self._drafts:
