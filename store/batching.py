@@ -11,6 +11,9 @@ from counterfoil.store.errors import StoreError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+WOKEN_AT_ONCE = 32
+"""The event loop runs all that is ready before it looks at timers and sockets, so a crowd would stall it."""
+
 
 class Batcher(Generic[Item, Result]):
     """Runs `serve` in a task of its own, so cancelling a caller never interrupts the database.
@@ -68,13 +71,46 @@ class Batcher(Generic[Item, Result]):
                         future.cancel()
                     batch = self._take()
                 raise
-            for future, result in zip(batch, results, strict=True):
-                if future.done():
-                    continue
-                if isinstance(result, Exception):
-                    future.set_exception(result)
-                else:
-                    future.set_result(result)
+            _hand_over(list(zip(batch, results, strict=True)))
+
+
+def _hand_over(results: list[tuple[asyncio.Future[Result], Result | Exception]]) -> None:
+    """Some now, and the rest in the loop's next rounds."""
+    for future, result in results[:WOKEN_AT_ONCE]:
+        if future.done():
+            continue
+        if isinstance(result, Exception):
+            future.set_exception(result)
+        else:
+            future.set_result(result)
+    if rest := results[WOKEN_AT_ONCE:]:
+        asyncio.get_running_loop().call_soon(_hand_over, rest)
+
+
+class Turnstile:
+    """Lets only so many tasks by in one round of the event loop, in the order in which they came."""
+
+    def __init__(self) -> None:
+        self._passed = 0
+        self._queue: deque[asyncio.Future[None]] = deque()
+
+    async def wait(self) -> None:
+        loop = asyncio.get_running_loop()
+        if not self._passed:
+            loop.call_soon(self._next_round)
+        if self._passed < WOKEN_AT_ONCE:
+            self._passed += 1
+        else:
+            self._queue.append(turn := loop.create_future())
+            await turn
+
+    def _next_round(self) -> None:
+        self._passed = min(len(self._queue), WOKEN_AT_ONCE)
+        for _ in range(self._passed):
+            if not (turn := self._queue.popleft()).done():
+                turn.set_result(None)
+        if self._passed:
+            asyncio.get_running_loop().call_soon(self._next_round)
 
 
 def own_copy(error: StoreError) -> StoreError:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Self
 from weakref import WeakSet
 
-from counterfoil.store.batching import Batcher
+from counterfoil.store.batching import Batcher, Turnstile
 from counterfoil.store.changes import Call, add_seals, names_in, prepare, size_of, storable
 from counterfoil.store.database import Chunk, Database, Rows
 from counterfoil.store.errors import Damaged, Forked, StoreError
@@ -90,6 +90,7 @@ class Store:
         self._opening, self._writing = asyncio.Lock(), asyncio.Lock()
         self._commits: Batcher[Call, None]
         self._watcher: Watcher
+        self._readers: Turnstile
         self._selections: dict[object, Selection]
         self._opened_by = 0  # a process id
 
@@ -114,6 +115,7 @@ class Store:
                     await asyncio.shield(database.close())
                     raise
                 self._watcher, self._selections = Watcher(database, self.location), {}
+                self._readers = Turnstile()
                 self._commits = Batcher(partial(self._commit, database, self._watcher), GROUP_BYTES)
                 self._database, self._opened_by = database, os.getpid()
                 _open_stores.add(self)
@@ -219,9 +221,11 @@ class Store:
         db = self._db
         if not storable(stream):
             return Page([], EMPTY, None, None)
-        return await db.read(
+        page = await db.read(
             stream, max(0, min(after, 2**63 - 1)), _limit(MAX_LIMIT if limit is None else limit)
         )
+        await self._readers.wait()  # each goes on to check and decode what it has read
+        return page
 
     async def head(self, stream: str) -> Head:
         """Reflects every append that had returned, in any process, when this was called."""
