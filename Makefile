@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --dist worksteal -q
 
 unexport PYTHONDONTWRITEBYTECODE  # or every process that a test starts compiles the source again
 
-.PHONY: demo test test-long test-oldest lint bench bench-gateway bench-injection constraints
+.PHONY: demo test test-long test-oldest lint docs bench bench-gateway bench-injection constraints
 
 demo: $(VENV)/installed
 	$(BIN)/counterfoil demo
@@ -36,6 +36,11 @@ lint: $(VENV)/installed-dev
 	for p in $(PACKAGES); do ln -sfn ../../../$$p build/typed/counterfoil/$$p; done
 	cd build/typed && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml
 	$(BIN)/lint-imports
+
+docs: $(VENV)-docs/installed
+	$(VENV)-docs/bin/python .ci/gather_manual.py
+	$(VENV)-docs/bin/zensical build --strict --clean
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 # The peers pin versions of their own, so they get an environment of their own.
 bench: $(VENV)/installed $(VENV)-peers/installed
@@ -68,6 +73,11 @@ $(VENV)/installed-dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 $(VENV)-peers/installed $(VENV)-gateway/installed: $(VENV)-%/installed: benchmarks/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+$(VENV)-docs/installed: Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet zensical==0.1.6
 	touch $@
 
 $(VENV)-injection/installed: benchmarks/injection.txt pyproject.toml $(CONSTRAINTS)
