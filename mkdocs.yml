@@ -23,6 +23,9 @@ theme:
     - navigation.sections
     - search.highlight
 
+extra_css:
+  - site.css
+
 markdown_extensions:
   - tables
   - toc:
@@ -48,8 +51,10 @@ nav:
       - recipes/upgrade-a-fleet.md
   - Reference:
       - Agents:
+          - defining-agents.md
           - runs.md
           - tools.md
+          - values.md
           - models.md
           - mcp.md
           - workflows.md
@@ -63,7 +68,9 @@ nav:
           - conversations.md
           - files.md
       - Authority:
+          - scopes.md
           - relations.md
+          - relation-files.md
           - delegation.md
           - tokens.md
           - bounds.md
@@ -75,12 +82,15 @@ nav:
       - Operating:
           - commands.md
           - operations.md
+          - recovery.md
           - deployment.md
+          - upgrading.md
           - telemetry.md
           - store.md
           - snapshots.md
       - Design:
           - security.md
+          - tested.md
           - architecture.md
           - simulator.md
           - benchmarks.md
