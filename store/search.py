@@ -3,108 +3,107 @@
 Each condition of a search has an index that sorts by time. A query planner can't know which is the rarest,
 so it is not asked: we walk back through time in windows, each along the index that is sparsest there, and
 look the other conditions up row by row. A search so costs about what its rarest condition does.
+
+The queries are plain SQL, because loading a query builder would stall the event loop for half a second.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-
-from sqlalchemy import ColumnElement, Dialect, FromClause, LargeBinary, Select, cast, inspect
-from sqlalchemy.dialects import registry
-from sqlmodel import literal_column, select, true, tuple_
 
 from counterfoil.store.changes import kind_of
 from counterfoil.store.database import Database, Rows
 from counterfoil.store.errors import StoreError
 from counterfoil.store.records import Found, Head, Record, StreamInfo
-from counterfoil.store.tables import EventLabelRow, EventRow, StreamLabelRow, StreamRow
 
-Column = ColumnElement[Any]
-Key = tuple[Any, ...]  # (time, stream id) for a stream, (time, stream id, seq) for an event; or such columns
+Key = tuple[Any, ...]  # (time, stream id) for a stream, (time, stream id, seq) for an event
+Values = Mapping[str, object]
+"""For the `:name`s in a query. No caller's text is ever part of the query itself."""
 
-STREAMS, EVENTS, EVENT_LABELS, STREAM_LABELS = (
-    inspect(model, raiseerr=True).local_table
-    for model in (StreamRow, EventRow, EventLabelRow, StreamLabelRow)
-)
 FIRST_WINDOW = 256
-_ONE: Column = literal_column("1")
+_STREAMS, _EVENTS = "counterfoil_streams", "counterfoil_events"
+_STREAM_LABELS, _EVENT_LABELS = "counterfoil_stream_labels", "counterfoil_event_labels"
+_PARAMETER = re.compile(r":([a-z_0-9]+)")
 
 
 class Index(NamedTuple):
-    """The keys that meet one condition."""
+    """The keys that meet one condition, as a query with the columns `at`, `id` and, for events, `seq`."""
 
-    key: Key
-    where: Column
+    keys: str
+    preamble: str = ""
+    """A `WITH` clause that it needs."""
 
 
 class Shortcut(NamedTuple):
     """A condition whose keys aren't in order of time: quick only if `streams` turn out to be few."""
 
-    streams: Select[Any]
-    keys: Index
+    streams: str
+    index: Index
 
 
 class Search(NamedTuple):
+    """In `conditions` and `details`, `k` is the row of the key."""
+
+    key: tuple[str, ...]
     indexes: list[Index]
     shortcuts: list[Shortcut]
-    conditions: Callable[[Key], list[Column]]
-    details: Callable[[Key], list[Column]]
+    conditions: list[str]
+    details: list[str]
+    values: Values
 
 
-@cache
-def _dialect(name: str) -> Dialect:
-    dialect: Dialect = registry.load(name)(paramstyle="qmark" if name == "sqlite" else "numeric_dollar")
-    return dialect
+async def _fetch(db: Database, query: str, values: Values) -> Rows:
+    parameters: list[object] = []
+
+    def placeholder(found: re.Match[str]) -> str:
+        parameters.append(values[found[1]])
+        return "?" if db.dialect == "sqlite" else f"${len(parameters)}"
+
+    # An edit from outside can leave text in a SQLite BLOB column, so those are cast.
+    query = query if db.dialect == "sqlite" else query.replace(" AS BLOB)", " AS BYTEA)")
+    return await db.fetch(_PARAMETER.sub(placeholder, query), parameters)
 
 
-async def _fetch(db: Database, query: Select[Any]) -> Rows:
-    compiled = query.compile(dialect=_dialect(db.dialect))
-    values = compiled.params
-    return await db.fetch(compiled.string, [values[name] for name in compiled.positiontup or ()])
+def _lookup(column: str, table: str, where: str) -> str:
+    return f"(SELECT {column} FROM {table} AS r WHERE {where})"
 
 
-def _select(*columns: Column) -> Select[Any]:
-    return Select(*columns)
-
-
-def _exists(table: FromClause, *where: Column) -> Column:
+def _has(table: str, where: str) -> str:
     """Unlike EXISTS, a scalar subquery can't be turned into a join that starts from the wrong side."""
-    return select(_ONE).where(*where).correlate_except(table).scalar_subquery().is_not(None)
+    return f"{_lookup('1', table, where)} IS NOT NULL"
 
 
-def _has(table: FromClause, **values: object) -> Column:
-    row = table.alias()
-    return _exists(row, *(row.c[name] == value for name, value in values.items()))
+def _newest_first(search: Search) -> str:
+    return "ORDER BY " + ", ".join(f"k.{column} DESC" for column in search.key)
 
 
-def _lookup(table: FromClause, names: Sequence[str], **values: Column) -> list[Column]:
-    row = table.alias()
-    where = [row.c[name] == value for name, value in values.items()]
-    # An edit from outside can leave text in a SQLite BLOB column.
-    columns = [
-        cast(c, c.type) if isinstance(c.type, LargeBinary) else c for c in map(row.c.__getitem__, names)
-    ]
-    return [select(column).where(*where).correlate_except(row).scalar_subquery() for column in columns]
+def _between(search: Search, index: Index, conditions: Sequence[str] = ()) -> str:
+    """The keys from `:low_...` up to `:high_...`."""
+    key, low, high = (
+        ", ".join(start + column for column in search.key) for start in ("k.", ":low_", ":high_")
+    )
+    where = " AND ".join([f"({key}) >= ({low})", f"({key}) < ({high})", *conditions])
+    return f"SELECT {key} FROM ({index.keys}) AS k WHERE {where} {_newest_first(search)}"
 
 
-def _between(index: Index, low: Key, high: Key) -> Select[Any]:
-    key = tuple_(*index.key)
-    query = _select(*index.key).where(index.where, key >= low, key < high)
-    return query.order_by(*(column.desc() for column in index.key))
+def _values(search: Search, low: Key, high: Key) -> Values:
+    ends = {"low": low, "high": high}
+    named = {f"{end}_{name}": key[at] for end, key in ends.items() for at, name in enumerate(search.key)}
+    return {**search.values, **named}
 
 
 async def _sparsest(db: Database, search: Search, low: Key, high: Key, window: int) -> tuple[Index, Key]:
     """The index on which `window` rows reach furthest back from `high`, and how far that is."""
-    reaches = []
+    reaches, values = [], _values(search, low, high)
     for index in search.indexes:
-        edge = await _fetch(db, _between(index, low, high).offset(window).limit(1))
+        edge = await _fetch(db, f"{_between(search, index)} LIMIT 1 OFFSET {window:d}", values)
         if not edge:
             return index, low
         reaches.append((index, tuple(edge[0])))
     for shortcut in search.shortcuts:
-        if not await _fetch(db, shortcut.streams.offset(window // 8).limit(1)):
-            return shortcut.keys, low
+        if not await _fetch(db, f"{shortcut.streams} LIMIT 1 OFFSET {window // 8:d}", values):
+            return shortcut.index, low
     return min(reaches, key=lambda reach: reach[1])
 
 
@@ -112,11 +111,12 @@ async def _walk(db: Database, search: Search, low: Key, high: Key, limit: int) -
     """Up to `limit` matches, each a key and then its details."""
     rows: list[Sequence[Any]] = []
     window = max(FIRST_WINDOW, 2 * limit)
+    columns = ", ".join(["k.*", *search.details])
     while len(rows) < limit and low < high:
         index, edge = await _sparsest(db, search, low, high, window)
-        keys = _between(index, edge, high).where(*search.conditions(index.key))
-        key = tuple(keys.limit(limit - len(rows)).subquery().c)
-        rows += await _fetch(db, _select(*key, *search.details(key)).order_by(*(c.desc() for c in key)))
+        keys = f"{_between(search, index, search.conditions)} LIMIT {limit - len(rows):d}"
+        query = f"{index.preamble} SELECT {columns} FROM ({keys}) AS k {_newest_first(search)}"
+        rows += await _fetch(db, query, _values(search, edge, high))
         high, window = edge, window * 4
     return rows
 
@@ -128,37 +128,40 @@ def _bounds(since: float | None, until: float | None, before: Key | None, width:
     return low, min(high, before or high)
 
 
-def _starts_with(name: Column, prefix: str) -> Column:
+def _after_all_with(prefix: str) -> str | None:
+    """The first name that is past all those with this prefix, if there is one."""
     stem = prefix.rstrip("\U0010ffff")
     if not stem:
-        return name >= prefix
+        return None
     following = 0xE000 if stem[-1] == "\ud7ff" else ord(stem[-1]) + 1  # surrogates aren't text
-    return (name >= prefix) & (name < stem[:-1] + chr(following))
+    return stem[:-1] + chr(following)
 
 
 def _stream_search(prefix: str, digests: list[bytes], state: str | None) -> Search:
-    s, labels, kind = STREAMS.c, STREAM_LABELS.c, kind_of(prefix)
-    key = (s.created_at, s.id)
-    indexes = [Index((labels.at, labels.stream), labels.digest == digest) for digest in digests]
+    labels = {f"label_{number}": digest for number, digest in enumerate(digests)}
+    kind, past_prefix = kind_of(prefix), _after_all_with(prefix)
+    has_prefix = "name >= :prefix" + (" AND name < :past_prefix" if past_prefix else "")
+    by_time = f"SELECT created_at AS at, id FROM {_STREAMS}"
+
+    indexes = [
+        Index(f"SELECT at, stream AS id FROM {_STREAM_LABELS} WHERE digest = :{name}") for name in labels
+    ]
     if state is not None:
-        indexes.append(Index(key, s.state == state))
-    indexes.append(Index(key, s.kind == kind if kind else true()))
-    shortcuts = []
-    if prefix != kind:
-        named = _select(*key).where(_starts_with(s.name, prefix))
-        shortcuts.append(Shortcut(named, Index(tuple(named.cte().prefix_with("MATERIALIZED").c), true())))
+        indexes.append(Index(f"{by_time} WHERE state = :state"))
+    indexes.append(Index(f"{by_time} WHERE kind = :kind" if kind else by_time))
+    named = f"{by_time} WHERE {has_prefix}"
+    shortcut = Shortcut(named, Index("SELECT at, id FROM few", f"WITH few AS MATERIALIZED ({named})"))
 
-    def conditions(key: Key) -> list[Column]:
-        at, id = key
-        found = [_has(STREAM_LABELS, stream=id, digest=digest, at=at) for digest in digests]
-        name, its_state = _lookup(STREAMS, ["name", "state"], id=id)
-        found.append(_starts_with(name, prefix))
-        return found if state is None else [*found, its_state == state]
-
-    def details(key: Key) -> list[Column]:
-        return _lookup(STREAMS, ["name", "seq", "hash", "seal", "state", "updated_at"], id=key[1])
-
-    return Search(indexes, shortcuts, conditions, details)
+    conditions = [
+        _has(_STREAM_LABELS, f"stream = k.id AND digest = :{name} AND r.at = k.at") for name in labels
+    ]
+    conditions.append(_lookup(has_prefix, _STREAMS, "r.id = k.id"))
+    if state is not None:
+        conditions.append(_lookup("state = :state", _STREAMS, "r.id = k.id"))
+    columns = ["name", "seq", "CAST(hash AS BLOB)", "CAST(seal AS BLOB)", "state", "updated_at"]
+    details = [_lookup(column, _STREAMS, "r.id = k.id") for column in columns]
+    values = {**labels, "prefix": prefix, "past_prefix": past_prefix, "kind": kind, "state": state}
+    return Search(("at", "id"), indexes, [shortcut] if prefix != kind else [], conditions, details, values)
 
 
 async def streams(
@@ -173,8 +176,8 @@ async def streams(
 ) -> list[StreamInfo]:
     last = None
     if before is not None:
-        key = _select(STREAMS.c.created_at, STREAMS.c.id)
-        cursors = await _fetch(db, key.where(STREAMS.c.id == before)) if 0 < before < 2**63 else []
+        query = f"SELECT created_at, id FROM {_STREAMS} WHERE id = :id"
+        cursors = await _fetch(db, query, {"id": before}) if 0 < before < 2**63 else []
         if not cursors:
             raise _bad_cursor(before)
         last = tuple(cursors[0])
@@ -188,27 +191,28 @@ async def streams(
 
 
 def _event_search(digests: list[bytes], stream_digests: list[bytes]) -> Search:
-    labels = EVENT_LABELS.c
-    key = (labels.at, labels.stream, labels.seq)
+    labels = {f"label_{number}": digest for number, digest in enumerate(digests)}
+    stream_labels = {f"stream_label_{number}": digest for number, digest in enumerate(stream_digests)}
+    by_time = f"SELECT at, stream AS id, seq FROM {_EVENT_LABELS}"
+    indexes = [Index(f"{by_time} WHERE digest = :{name}") for name in labels]
+
     shortcuts = []
-    for digest in stream_digests:
-        labelled = _select(STREAM_LABELS.c.stream).where(STREAM_LABELS.c.digest == digest)
-        theirs = _select(*key, labels.digest).where(labels.stream.in_(labelled))
-        *columns, its_digest = theirs.cte().prefix_with("MATERIALIZED").c
-        shortcuts.append(Shortcut(labelled, Index(tuple(columns), its_digest == digests[0])))
+    for name in stream_labels:
+        labelled = f"SELECT stream FROM {_STREAM_LABELS} WHERE digest = :{name}"
+        theirs = f"SELECT at, stream, seq, digest FROM {_EVENT_LABELS} WHERE stream IN ({labelled})"
+        keys = "SELECT at, stream AS id, seq FROM few WHERE digest = :label_0"
+        shortcuts.append(Shortcut(labelled, Index(keys, f"WITH few AS MATERIALIZED ({theirs})")))
 
-    def conditions(key: Key) -> list[Column]:
-        at, id, seq = key
-        return [
-            *(_has(STREAM_LABELS, stream=id, digest=digest) for digest in stream_digests),
-            *(_has(EVENT_LABELS, stream=id, seq=seq, digest=digest, at=at) for digest in digests),
-        ]
-
-    def details(key: Key) -> list[Column]:
-        _, id, seq = key
-        return [*_lookup(STREAMS, ["name"], id=id), *_lookup(EVENTS, ["body", "hash"], stream=id, seq=seq)]
-
-    return Search([Index(key, labels.digest == digest) for digest in digests], shortcuts, conditions, details)
+    this_event = "stream = k.id AND r.seq = k.seq"
+    conditions = [
+        *(_has(_STREAM_LABELS, f"stream = k.id AND digest = :{name}") for name in stream_labels),
+        *(_has(_EVENT_LABELS, f"{this_event} AND digest = :{name} AND r.at = k.at") for name in labels),
+    ]
+    details = [
+        _lookup("name", _STREAMS, "r.id = k.id"),
+        *(_lookup(f"CAST({column} AS BLOB)", _EVENTS, this_event) for column in ("body", "hash")),
+    ]
+    return Search(("at", "id", "seq"), indexes, shortcuts, conditions, details, labels | stream_labels)
 
 
 async def events(

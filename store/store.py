@@ -8,6 +8,7 @@ from functools import partial
 from typing import Self
 from weakref import WeakSet
 
+from counterfoil.store import search
 from counterfoil.store.batching import Batcher, Turnstile
 from counterfoil.store.changes import Call, add_seals, names_in, prepare, size_of, storable
 from counterfoil.store.database import Chunk, Database, Rows
@@ -287,8 +288,6 @@ class Store:
         limit: int = 100,
     ) -> list[StreamInfo]:
         """Streams with all of `labels` and any of `states`, created in [since, until), newest first."""
-        from counterfoil.store import search
-
         db, wanted = self._db, set(states)
         if not storable(prefix):
             return []
@@ -308,8 +307,6 @@ class Store:
         limit: int = 100,
     ) -> list[Found]:
         """Events with all of `labels`, in streams with all of `stream_labels`, newest first."""
-        from counterfoil.store import search
-
         if not (digests := _digests(labels)):
             raise StoreError("Events are found by their labels. Give at least one, or use read().")
         return await search.events(
@@ -317,7 +314,7 @@ class Store:
         )
 
     async def any_event_has(self, label: Label) -> bool:
-        """One look at the index. Unlike `find`, it neither loads SQLAlchemy nor builds a query."""
+        """One look at the index. Unlike `find`, it reads no event."""
         return bool(await self._fetch(_ANY_EVENT, label_digest(label)))
 
     async def names(self) -> AsyncIterator[dict[str, str | None]]:
@@ -328,10 +325,7 @@ class Store:
             rows = await self._fetch(_NAMES.format("WHERE id < ?", NAMES_PER_PAGE), rows[-1][0])
 
     async def in_state(self, prefix: str, state: str) -> AsyncIterator[dict[str, int]]:
-        """Pages of the name and length of the streams in a state, oldest first.
-
-        Unlike `streams`, it does not load SQLAlchemy, which would stall a process that never searches.
-        """
+        """Pages of the name and length of the streams in a state, oldest first."""
         rows = await self._fetch(_IN_STATE.format("", NAMES_PER_PAGE), state) if storable(state) else ()
         while rows:
             yield {name: seq for _, name, seq in rows if name.startswith(prefix)}

@@ -167,11 +167,9 @@ async def recovery(trial):
     async with Orchestrator(clerk(never), store=db, limits=Limits(max_runs=1)) as app:
         await submit_all(app, count - 1)
         await app.submit("Last.")
-    async with Orchestrator(clerk(answer), store=db) as app:
-        await app.runs()  # loads the search's libraries
-        async with trial.measured():
-            megabytes_before = megabytes()
-            runs = await app.recover()
+    async with Orchestrator(clerk(answer), store=db) as app, trial.measured():
+        megabytes_before = megabytes()
+        runs = await app.recover()
     assert [run.output for run in runs] == ["Done."] * count
     trial.figures["model calls at once"] = most_inside
 

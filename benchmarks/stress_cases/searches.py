@@ -41,7 +41,6 @@ async def waiting_runs(trial: Trial, count: int) -> AsyncIterator[Orchestrator]:
     async with Orchestrator(payer, store=trial.folder / "runs.db", permission_source=source) as app:
         for _ in range(count // 100):
             await asyncio.gather(*(app.run("Pay.", user=ANN) for _ in range(100)))
-        await app.runs(limit=1)  # the first search imports its query builder
         yield app
 
 
@@ -65,7 +64,6 @@ async def long_run(trial: Trial, steps: int) -> AsyncIterator[Orchestrator]:
     async with Orchestrator(reader, store=store, limits=limits) as app:
         assert (await app.run("Look.", user=ANN, run_id="long")).status == "completed"
     async with Orchestrator(store=store) as app:
-        await app.calls(tool="none")  # the first search imports its query builder
         yield app
 
 
