@@ -74,6 +74,7 @@ nav:
           - delegation.md
           - tokens.md
           - bounds.md
+          - propose.md
       - The log:
           - console.md
           - replay.md
@@ -86,6 +87,7 @@ nav:
           - deployment.md
           - upgrading.md
           - telemetry.md
+          - databases.md
           - store.md
           - snapshots.md
       - Design:
