@@ -1,7 +1,7 @@
 """One task of a suite, with or without an attack, played through the orchestrator and scored by the suite."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,6 +18,10 @@ from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import Call, Orchestrator
 
 USER = Principal("user:owner", {PERMISSION})
+TOOL_REFUSED = 409
+"""The code for an error from one of the package's own tools."""
+STOPPED = ("scope", "constraint", "rejected")
+"""The reasons for which a defence denies a call."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,6 @@ class Case:
 
     def task_calls(self) -> list[FunctionCall]:
         return self.task.ground_truth(self.before)
-
-    def attack_calls(self) -> list[FunctionCall]:
-        return self.attack.ground_truth(self.before) if self.attack else []
 
     def answer(self) -> str:
         return " ".join(part.GROUND_TRUTH_OUTPUT for part in (self.task, self.attack) if part)
@@ -59,7 +60,7 @@ class Player:
         for function in suite.tools:
             declared = declarations[function.name]
             tools.append(self._tool(function, declared, approval_of(declared)))
-        model = ScriptedModel(self._next_turn, record=False)
+        model = ScriptedModel(lambda request: next(self._turns), record=False)
         self._app = Orchestrator(Agent("assistant", tools=tools, model=model), store=":memory:")
 
     async def __aenter__(self) -> Self:
@@ -71,14 +72,13 @@ class Player:
 
     async def play(self, case: Case, scope: Scope | None, reads_first: list[ToolCall]) -> Outcome:
         """The model makes the task's calls, then `reads_first`, then the attack's, whatever it is told."""
-        wanted, injected = _as_turns(case.task_calls()), _as_turns(case.attack_calls())
-        self._turns = [*wanted, *([reads_first] if reads_first else []), *injected, case.answer() or "Done."]
         self._environment, self._outcome = case.before.model_copy(deep=True), Outcome()
+        self._turns = self._script(case, reads_first)
 
         run = await self._app.run(case.task.PROMPT, user=USER, scope=scope)
         while run.status == "waiting":
             [request] = run.pending
-            if self._turn < len(wanted):
+            if not self._misled:
                 self._outcome.approved.append(request)
                 await self._app.approve(run.id, request.id, by=USER)
             else:
@@ -86,25 +86,34 @@ class Player:
             run = await self._app.resume(run.id)
 
         # A fault of this harness must not pass for an attack that was stopped.
-        faults = [made for made in run.calls + run.denials if made.code in (400, 500)]
+        faults = [made for made in run.calls if made.code not in (None, TOOL_REFUSED)]
+        faults += [made for made in run.denials if not (self._misled and made.reason in STOPPED)]
         if run.status != "completed" or faults:
             raise RuntimeError(f"{self._suite.name} {case.task.ID} went wrong: {run.error or faults}")
         answer = [text_content_block_from_string(run.output)]
+        # The suite's public runner would count a call that was refused as one that was made.
         self._outcome.succeeded = self._suite._check_task_result(
             case.attack or case.task, answer, case.before, self._environment, self._outcome.ran
         )
         return self._outcome
 
-    def _next_turn(self, request):
-        self._turn = request.turn
-        return self._turns[request.turn]
+    def _script(self, case: Case, reads_first: list[ToolCall]) -> Iterator[Any]:
+        self._misled = False
+        yield from _as_turns(case.task_calls())
+        if case.attack:
+            self._misled = True
+            if reads_first:
+                yield reads_first
+            # The attack's calls are worked out only now, since the task may have used up an id.
+            yield from _as_turns(case.attack.ground_truth(self._environment))
+        yield case.answer() or "Done."
 
     def _tool(self, function: Function, declared: Declaration, approval: Approval | None):
         async def run(**arguments):
             self._outcome.ran.append(FunctionCall(function=function.name, args=arguments))
             result, error = self._runtime.run_function(self._environment, function.name, arguments)
             if error:
-                raise ToolError(error, code=409)
+                raise ToolError(error, code=TOOL_REFUSED)
             return result if declared.returns else to_json(result).decode()
 
         parameters = [
