@@ -80,7 +80,8 @@ $(VENV)-docs/installed: Makefile
 	$(@D)/bin/python -m pip install --quiet zensical==0.1.6
 	touch $@
 
-$(VENV)-injection/installed: benchmarks/injection.txt pyproject.toml $(CONSTRAINTS)
+# AgentDojo needs versions that constraints.txt rules out.
+$(VENV)-injection/installed: benchmarks/injection.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)-injection
-	$(VENV)-injection/bin/python -m pip install --quiet --constraint $(CONSTRAINTS) --requirement $< --editable .
+	$(VENV)-injection/bin/python -m pip install --quiet --requirement $< --editable .
 	touch $@
