@@ -15,7 +15,7 @@ from typer import Argument, Option
 from counterfoil.orchestrator.cli.options import App, Db, Json, KeyFile, Place, command, instant
 from counterfoil.orchestrator.cli.output import complain, print_json, print_lines, progress, safe, say
 from counterfoil.orchestrator.cli.sources import application, open_log
-from counterfoil.orchestrator.errors import BadRequest
+from counterfoil.orchestrator.errors import BadRequest, NotFound
 from counterfoil.orchestrator.operations.words import compact, count
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ group = typer.Typer(help="Load, ask and test a tenant's relation graph.", no_arg
 commands.add_typer(group, name="relations")
 
 Tenant = Annotated[str, Option(metavar="NAME", help="Whose graph.")]
+Subject = Annotated[str, Argument(metavar="USER")]
 Lender = Annotated[str, Argument(metavar="LENDER")]
 Borrower = Annotated[str, Argument(metavar="BORROWER")]
 Relation = Annotated[str, Argument(metavar="RELATION")]
@@ -82,8 +83,55 @@ async def load(
 
 @group.command()
 @command
+async def write(
+    user: Subject,
+    relation: Relation,
+    object: Object,
+    tenant: Tenant = "default",
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+) -> None:
+    """Write one tuple."""
+
+    def plan(graph: Planner, now: datetime) -> Change:
+        return graph.plan(write=[(user, relation, object)], now=now)
+
+    _, revision = await _change(Place(db, keys, app), tenant, plan)
+    say(f"Wrote {user} {relation} {object}. Revision {revision}.")
+
+
+@group.command()
+@command
+async def delete(
+    user: Subject,
+    relation: Relation,
+    object: Object,
+    tenant: Tenant = "default",
+    db: Db = None,
+    keys: KeyFile = None,
+    app: App = None,
+) -> None:
+    """Delete one tuple. It has to be there, since a misspelt name would leave the access in place."""
+    from counterfoil.relations.tuples import kind_of
+
+    def plan(graph: Planner, now: datetime) -> Change:
+        change = graph.plan(delete=[(user, relation, object)], now=now)
+        if graph.at().reader.find(user, kind_of(user), relation, object) is None:
+            raise NotFound(
+                f"Tenant {tenant} has no tuple {user} {relation} {object}, so nothing was deleted. "
+                "`counterfoil relations check` shows the tuples that give a user a relation."
+            )
+        return change
+
+    _, revision = await _change(Place(db, keys, app), tenant, plan)
+    say(f"Deleted {user} {relation} {object}. Revision {revision}.")
+
+
+@group.command()
+@command
 async def check(
-    user: Annotated[str, Argument(metavar="USER")],
+    user: Subject,
     relation: Relation,
     object: Object,
     at: At = None,

@@ -52,6 +52,17 @@ async def test_what_is_loaded_can_be_checked_and_listed_without_the_key(loaded, 
     assert await findings(db) == []
 
 
+async def test_one_tuple_is_written_and_deleted(loaded, relations):
+    words = "user:cy", "viewer", "order:7"
+    assert await relations("write", *words) == (0, "Wrote user:cy viewer order:7. Revision 2.\n", "")
+    assert (await relations("check", *words)).code == 0
+    assert await relations("delete", *words) == (0, "Deleted user:cy viewer order:7. Revision 3.\n", "")
+    assert (await relations("check", *words)).code == 1
+    assert (await relations("delete", *words)).code == 2
+    left = (await relations("list", "user", "viewer", "order:7", "--json")).json
+    assert (left["names"], left["revision"]) == (["user:ann"], 3)
+
+
 async def test_one_bad_tuple_in_the_last_file_changes_nothing(loaded, relations, file):
     good, bad = (
         file("d.csv", f"{HEADER}user,cy,viewer,order,1\n"),
@@ -135,6 +146,9 @@ async def test_conditions_get_their_parameters(relations, file):
     [
         ("check user:ann viewer order:7 --tenant acme", "such as default"),
         ("check user:ann owner order:7", "owner"),
+        ("write user:ann owner order:7", "owner"),
+        ("delete user:anne viewer order:7", "nothing was deleted"),
+        ("delete ann viewer order:7", "ann"),
         ("check user:ann viewer order:7 --at yesterday", "a revision or a time"),
         ("list user:ann viewer order:7", "a type at one end"),
         ("lend user:ann user:bob viewer order:7 --expires 8", "a span such as 8h"),

@@ -75,6 +75,7 @@ async def test_the_recipe_cuts_off_one_client_of_a_real_server(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     save_files(DOCS / "recipes/cut-off.md", tmp_path)
     shop, provider = SimpleNamespace(**runpy.run_path("shop.py")), Provider()
+    switches = "agent:cashier", "client:editor", "client:other"
     sign_in = {"roles": ["order:refund"]}
     async with listening(provider.app) as issuer, shop.app as app:
         authenticate = OIDC(issuer, user=shop.user_of)
@@ -82,9 +83,7 @@ async def test_the_recipe_cuts_off_one_client_of_a_real_server(tmp_path, monkeyp
             editor, other = (
                 provider.token(f"{url}/mcp", client_id=name, **sign_in) for name in ("editor", "other")
             )
-            await app.relations.write(
-                [shop.CASHIER_ON, shop.EDITOR_ON, ("user:*", "enabled", "client:other")]
-            )
+            await app.relations.write([("user:*", "enabled", name) for name in switches])
             async with connected(f"{url}/mcp", editor) as client:
                 assert not (await client.call_tool("refund", {"order_id": 7})).is_error
 
