@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 DOCS, MANUAL = ROOT / "docs", ROOT / "build/manual"
 CODE_OR_LINK = re.compile(r"^```.*?^```$|\]\((?!\w+:)([^)#\s]+)", re.MULTILINE | re.DOTALL)
 UNSEARCHED = "---\nsearch:\n  exclude: true\n---\n\n"
-SHOWN_OF_A_FOLDER = {".py", ".fga"}
+SHOWN_OF_A_FOLDER = {".py", ".fga", ".html", ".js"}
 
 
 def gather(path: Path) -> Path:

@@ -91,7 +91,8 @@ function select(event) {
   const wanted = Math.abs(inView - list.scrollTop) > height ? (top + beyond) / 2 : inView;
   if (wanted !== list.scrollTop) list.scrollTop = Math.ceil(wanted / height) * height;
   showDenials();
-  history.replaceState(null, "", "#e" + event.seq);
+  // In a srcdoc frame, a bare fragment would be resolved against the outer page, and refused.
+  history.replaceState(null, "", new URL("#e" + event.seq, location.href));
   showRows();
   showDetail(event);
   lanes.show(event);

@@ -1,6 +1,7 @@
 """The page, in headless Chromium."""
 
 import asyncio
+import html
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -113,6 +114,15 @@ def test_denials_are_one_key_press_apart_and_each_event_has_a_link(run, open_pag
     expect(page.locator(".verdict")).to_contain_text("employee_id must be")
     [token, *_] = seqs(run, "token.issued")
     assert selected(open_page(run.id, f"#e{token}")) == token
+
+
+def test_the_page_works_in_a_notebooks_frame(run, open_page, db):
+    page, notebook = open_page(run.id), db.with_name("notebook.html")
+    source = html.escape(db.with_name("page.html").read_text())
+    notebook.write_text(f'<iframe srcdoc="{source}" sandbox="allow-scripts" width=1200 height=800></iframe>')
+    page.goto(notebook.as_uri())
+    frame = page.frame_locator("iframe")
+    expect(frame.locator(".verdict")).to_contain_text("employee_id must be")
 
 
 def test_an_event_shows_the_grants_the_path_and_what_the_model_saw(run, open_page):
