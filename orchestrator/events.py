@@ -50,6 +50,10 @@ class Fork(Frozen):
     dry: bool = False
     """No tool runs."""
 
+    @property
+    def turn_at_prompt(self) -> int:
+        return self.turn - sum(message.role == "assistant" for message in self.progress)
+
     def last_counted(self, own_last: int) -> int:
         """The original's last event that counts, for a conversation that has this fork up to `own_last`.
 

@@ -39,7 +39,7 @@ class Shortcut(NamedTuple):
     """A condition whose keys aren't in order of time: quick only if `streams` turn out to be few."""
 
     streams: str
-    index: Index
+    keys: Index
 
 
 class Search(NamedTuple):
@@ -103,7 +103,7 @@ async def _sparsest(db: Database, search: Search, low: Key, high: Key, window: i
         reaches.append((index, tuple(edge[0])))
     for shortcut in search.shortcuts:
         if not await _fetch(db, f"{shortcut.streams} LIMIT 1 OFFSET {window // 8:d}", values):
-            return shortcut.index, low
+            return shortcut.keys, low
     return min(reaches, key=lambda reach: reach[1])
 
 

@@ -19,7 +19,7 @@ from counterfoil.orchestrator.core.rules import VERSIONS
 from counterfoil.orchestrator.core.state import AgentState, CallState, Job, State
 
 NO_TOOLS = "The sub-agent had no tools, so it could not look up or do anything."
-EDITED = "An approver changed the arguments. The call was made with `edited_arguments`, and not with yours."
+EDITED = "An approver changed the arguments. This outcome is that of `edited_arguments`, not of yours."
 MOST_UNCOLLECTED = 256
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 Handler = TypeVar("Handler", bound=Callable[[Any, State], None])

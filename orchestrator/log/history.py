@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import reduce
 from io import BytesIO
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from counterfoil import store as db
 from counterfoil.agents.messages import Message
 from counterfoil.agents.specs import AgentSpec
 from counterfoil.orchestrator.core.conversation import usable
-from counterfoil.orchestrator.core.evolve import message_json
+from counterfoil.orchestrator.core.evolve import extend_history, message_json
 from counterfoil.orchestrator.core.state import ROOT, State
 from counterfoil.orchestrator.log.copies import (
     LEAST_MESSAGES,
@@ -80,8 +81,8 @@ class Histories:
             lines += line
             if len(lines) > MOST_BYTES_AT_ONCE:
                 return
-        earlier, root = self._forget(after), state.agents.get(ROOT)
-        self._keep([*earlier.parts, _part(state, lines)], root.turn if root else earlier.turn)
+        earlier, turn = self._forget(after), _end_turn(state)
+        self._keep([*earlier.parts, _part(state, lines)], earlier.turn if turn is None else turn)
 
     async def before(self, state: State, agent: AgentSpec | None) -> History:
         """As much as the agent needs of the history that its run starts from. That must have ended."""
@@ -216,7 +217,7 @@ class _Reader:
         if may_be_copy and self._copies and (copy := await self._copies.ending_with(run_id)):
             return copy
         state = (await Journal.load(self._log, run_id, trusted=self._trusted)).state
-        self._note_turn(state.agents[ROOT].turn if state.agents else None)
+        self._note_turn(_end_turn(state))
         lines = bytearray()
         for line in _lines(state):
             lines += line
@@ -235,11 +236,26 @@ class _Reader:
         return messages
 
 
+# A session's first run hands on the history that it was given, even if it ended before it could start.
+
+
+def end_hash(state: State) -> str:
+    """The hash of the session's messages after an ended run. Empty if the run added none."""
+    return state.agents[ROOT].history if state.agents else reduce(extend_history, state.request.history, "")
+
+
+def _end_turn(state: State) -> int | None:
+    """None if the run added no message."""
+    if state.agents:
+        return state.agents[ROOT].turn
+    return state.request.fork.turn_at_prompt if state.request.fork else None
+
+
 def _lines(state: State) -> Iterator[bytes]:
-    for message in state.agents[ROOT].messages if state.agents else ():
+    for message in state.agents[ROOT].messages if state.agents else state.request.history:
         yield message_json(message) + b"\n"
 
 
 def _part(state: State, lines: bytearray) -> Part:
-    hashes = (state.start.history, state.agents[ROOT].history) if state.start and state.agents else ("", "")
-    return Part(state.request.after, state.id, bytes(lines), *hashes, events=state.seq)
+    start_hash = state.start.history if state.start and state.agents else ""
+    return Part(state.request.after, state.id, bytes(lines), start_hash, end_hash(state), events=state.seq)

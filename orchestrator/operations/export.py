@@ -59,12 +59,14 @@ class _File(Frozen):
 
     format: Literal["counterfoil.export"]
     version: Literal[1, 2]
-    """2 only if it has files, which a reader of version 1 doesn't know."""
+    """2 only if it has `files` or `imported_replies`, which a reader of version 1 doesn't know."""
     store: str
     run: str
     events: list[str]
     history: list[str]
     """The messages of the session's earlier runs."""
+    imported_replies: int = omitted(0)
+    """How many of the assistant's messages in it were imported, and so were no turns."""
     catalogues: list[str]
     graph: str
     configured: str | None
@@ -96,13 +98,15 @@ async def export(log: Log, run_id: str, path: Path, changes: Sequence[Changes] =
         what_if(watched, supposed)
     catalogues = [(await log.store.read(CATALOGUES + name)).records[0] for name in catalogues_of(events)]
     files = await _read_files(log, watched, recording.earlier)
+    imported_replies = _replies(recording.earlier.messages) - recording.earlier.turn
     file = _File(
         format="counterfoil.export",
-        version=2 if files else 1,
+        version=2 if files or imported_replies else 1,
         store=log.store.id,
         run=run_id,
         events=[record.body.decode() for record in page.records],
         history=[message.model_dump_json(exclude_defaults=True) for message in recording.earlier.messages],
+        imported_replies=imported_replies,
         catalogues=[record.body.decode() for record in catalogues],
         graph=recorder.excerpt().model_dump_json(),
         configured=recording.configured and recording.configured.model_dump_json(),
@@ -110,6 +114,10 @@ async def export(log: Log, run_id: str, path: Path, changes: Sequence[Changes] =
         files=files,
     )
     await anyio.to_thread.run_sync(_sign_and_save, file, keys, path)
+
+
+def _replies(messages: Sequence[Message]) -> int:
+    return sum(message.role == "assistant" for message in messages)
 
 
 def _own_files(recording: Recording) -> list[File]:
@@ -274,7 +282,7 @@ def _recording(file: _File) -> Recording:
     if not catalogues.keys() >= set(catalogues_of(events)):
         raise LogError("a catalogue is missing.")
     messages = tuple(Message.model_validate_json(message) for message in file.history)
-    turn = sum(message.role == "assistant" for message in messages)
+    turn = _replies(messages) - file.imported_replies
     earlier = History(messages, reduce(extend_history, messages, ""), turn)
     configured = ModelSource.model_validate_json(file.configured) if file.configured else None
     graph = Excerpt.model_validate_json(file.graph)

@@ -54,7 +54,7 @@ async def fork_request(
         progress = _without_answer([message for message in own[1:] if message != WITHDRAWN])
         own = own[: len(progress) + 1] if progress else []
     await _check_size([*history, *progress], services.catalogue.limits.max_history_bytes)
-    first_turn = earlier.turn + (request.fork.turn - _replies(request.fork.progress) if request.fork else 0)
+    first_turn = earlier.turn + (request.fork.turn_at_prompt if request.fork else 0)
     files = Files(services.log, request)
     fork = ev.Fork(
         run=run_id,

@@ -17,12 +17,12 @@ from counterfoil.agents.files import File
 from counterfoil.credentials import Keys, KeysError
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.evolve import begin
-from counterfoil.orchestrator.core.state import ROOT
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError
 from counterfoil.orchestrator.log import copies, snapshots
 from counterfoil.orchestrator.log import records as rec
 from counterfoil.orchestrator.log.files import files_in, files_stream, read_file
 from counterfoil.orchestrator.log.folding import check_changes, check_large_chain, replaced_revision
+from counterfoil.orchestrator.log.history import end_hash
 from counterfoil.orchestrator.log.journal import checked_id, fold, opening
 from counterfoil.orchestrator.log.labels import labels
 from counterfoil.orchestrator.log.log import Log
@@ -331,8 +331,8 @@ class _Verifier:
             state = begin(opening(run_id, events))
             async for seq, event in paced(enumerate(events, 1)):
                 fold(state, event, seq)
-            if state.agents:
-                return state.agents[ROOT].history
+            if found := end_hash(state):
+                return found
             run_id = state.request.after
         return ""
 

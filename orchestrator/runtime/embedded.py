@@ -74,8 +74,7 @@ class Embedded(Dispatcher[Drive]):
                 await self._join(drive, listener, caller=caller)
                 if drive.ended:
                     return drive.ended
-                if not drive.has_driven:
-                    self.require_open()
+                self.require_open()
                 told_seq, drive = max(told_seq, drive.told_seq), None
             if journal:
                 await journal.catch_up()

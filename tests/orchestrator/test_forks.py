@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from counterfoil.agents import Agent, Approval, File, Known, Message, ToolCall, Vouches, call, delegate, tool
 from counterfoil.credentials import Principal, Scope
 from counterfoil.orchestrator import BadRequest, Conflict, Forbidden, Limits, Quota
-from tests.world import ANN, BOSS, QUERY, REFUND, reasons, results, scripted, shown
+from tests.world import ANN, BOSS, QUERY, REFUND, Latch, reasons, results, scripted, shown
 
 pytestmark = pytest.mark.anyio
 MAILER = Principal("user:ann", {"mail:send"})
@@ -318,3 +318,27 @@ async def test_a_dry_fork_meets_a_quota_where_a_real_run_would_and_widens_no_pro
         proposal = await app.propose()
         assert list(proposal.scopes["clerk"].tools) == ["get_water_order"]
         assert (len(fork.calls), reasons(fork)) == (1, ["quota"])
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 10**6])
+@pytest.mark.parametrize("starts", [True, False])
+async def test_a_session_keeps_its_first_history_and_exports_it(serve, tmp_path, starts, cache_bytes):
+    latch, history = Latch(), [{"role": "user", "content": "a"}, {"role": "assistant", "content": "Noted."}]
+    agents = scripted("desk", echo), scripted("hog", [latch.then("Done.")])
+    async with serve(*agents, limits=Limits(max_runs=2, max_session_cache_bytes=cache_bytes)) as app:
+        original = await app.run("b", user=ANN, session="original", history=history)
+        hog = await app.submit("Take the slot.", user=ANN, agent="hog")
+        await latch.reached.wait()
+        imported = await app.submit("c", user=ANN, session="imported", history=history)
+        forked = await app.fork(
+            original.id, at=len(original.events), prompt="c", session="forked", wait=False
+        )
+        for run in () if starts else (imported, forked):
+            assert (await app.cancel(run.id)).grants == []
+        latch.released.set()
+        await app.wait(hog.id)
+        for session, before in ("imported", "a"), ("forked", "a / b"):
+            run = await app.run("d", user=ANN, session=session)
+            assert run.output == before + (" / c / d" if starts else " / d")
+            await app.export(run.id, tmp_path / f"{session}.json")
+            assert (await app.replay(tmp_path / f"{session}.json")).identical

@@ -10,7 +10,7 @@ from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import Conflict, Limits
 from counterfoil.store import Store
-from tests.world import ANN, BOSS, of_type, scripted
+from tests.world import ANN, BOSS, Latch, of_type, scripted
 
 pytestmark = pytest.mark.anyio
 
@@ -167,3 +167,13 @@ async def test_two_processes_that_recover_one_queue_drive_and_return_each_run_on
         runs = [run for recovered in await recovering for run in recovered]
     assert sorted(run.id for run in runs) == sorted(ids)
     assert all(len(of_type(run, "run.started")) == 1 for run in runs) and len(desk.asked) == 6
+
+
+async def test_callers_whose_runs_are_paused_by_closing_are_told_that_it_is_closing(serve):
+    latches = [Latch() for _ in range(40)]
+    desk = scripted("desk", lambda request: latches[int(request.messages[0].content)].hold())
+    async with serve(desk) as app:
+        callers = [asyncio.create_task(app.run(str(number), user=ANN)) for number in range(40)]
+        for latch in latches:
+            await latch.reached.wait()
+    assert {type(error) for error in await asyncio.gather(*callers, return_exceptions=True)} == {Conflict}
