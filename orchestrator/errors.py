@@ -24,6 +24,8 @@ class Conflict(CounterfoilError):
 class SessionBusy(Conflict):
     """An earlier run of the session, `run_id`, waits for an approval or for the user's answer."""
 
+    run_id: str
+
     def __init__(self, run_id: str) -> None:
         super().__init__(run_id)
         self.run_id = run_id

@@ -17,6 +17,8 @@ from counterfoil.orchestrator.runtime.updates import Update
 class Stream:
     """Iterate for updates, until the run ends or waits."""
 
+    run_id: str
+
     def __init__(
         self, run_id: str, updates: "asyncio.Queue[Update | None]", result: Callable[[], Awaitable[Run]]
     ) -> None:

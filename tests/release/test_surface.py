@@ -6,27 +6,36 @@
 import dataclasses
 import inspect
 import re
+import typing
 from importlib import import_module
 from pathlib import Path
 
 import typer
 from pydantic import BaseModel
 
+from counterfoil.agents import Agent
+from counterfoil.agents.testing import ScriptedModel
+from counterfoil.orchestrator import Blocking, Orchestrator
 from counterfoil.orchestrator.cli import app as cli
+from counterfoil.orchestrator.web import OIDC, SignIn, service
 
 MODULES = """
     agents agents.mcp agents.models agents.testing credentials relations store orchestrator orchestrator.web
     orchestrator.adapters.langgraph orchestrator.adapters.openai_agents orchestrator.adapters.pydantic_ai
 """
-# What one package needs of another's exported class, and constructors that only the library calls.
+# What only the library uses: members that one package needs of another, constructors, and the console's
+# own forms and data.
 INTERNAL = re.compile(
     r"""agents\.(Agent\.(instruct\b|load_output|output_schema|parse_output) | Related\.spec | Tool[.(:]
-      | ExternalTool\.)
-    | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider | store\.Store\.(between|in_state)
-    | relations\.(Graph\.(apply|at|plan) | Decision[(:])
+      | ExternalTool\. | Message\.keeps)
+    | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider
+    | store\.Store\.(all_in_states|any_event_has|between|feed|in_state|last_with|wait_for_change|watch)
+    | relations\.(Graph\.(apply|at|plan) | Decision[(:]) | .*\.list_(objects|users)\(\)\.of\b
     | orchestrator\.adapters\.\w+\.(Gate\w+\. | GatedAgent\( | Gated\((?!gate\)))  # a framework's own
-    | orchestrator\.(Event\.compact | Quota\.counter
-      | (Call|Divergence|Flip|Gate|Relations|Replay|Reply|Run|Stream|Update|WhatIf)[(:])
+    | orchestrator\.(Event\.compact | Quota\.counter | Orchestrator\.erase\(\)\.(groups|idle_since)
+      | (Blocking|Call|Divergence|Flip|Gate|Question|Relations|Replay|Reply|Run|Stream|Update|WhatIf)[(:])
+    | orchestrator\.Orchestrator\.relations\.(?!tenant)  # pinned as Relations
+    | POST\ /console | GET\ /console/(assets|sign-in|runs/{}/data|{})
     """,
     re.VERBOSE,
 )
@@ -53,6 +62,7 @@ def function(name, made):
 
 
 def members(name, kind):
+    """All but the constructor, which a program can call only if the class is exported."""
     for base in kind.__mro__[1:]:
         if issubclass(base, Exception):
             yield f"{name}: is a {base.__name__}"
@@ -61,15 +71,54 @@ def members(name, kind):
         fields |= {*kind.model_fields}
     elif dataclasses.is_dataclass(kind):
         fields |= {field.name for field in dataclasses.fields(kind)}
+    else:
+        fields |= inspect.get_annotations(kind).keys() - vars(kind).keys()
     yield from (f"{name}.{field}: field" for field in fields if not field.startswith("_"))
-    if dataclasses.is_dataclass(kind) or ours(kind.__init__):
-        yield from function(name, kind.__init__)
     for member in {member for base in kind.__mro__ if ours(base) for member in vars(base)} - fields:
         if member in PROTOCOLS or not member.startswith(("_", "model_")):
             value = getattr(kind, member)
             yield from (
                 function(f"{name}.{member}", value) if callable(value) else [f"{name}.{member}: attribute"]
             )
+
+
+def classes_in(hint):
+    """A hint in quotes is passed over. Those name exported classes, or another library's."""
+    if inspect.isclass(hint) and ours(hint):
+        yield hint
+    for argument in typing.get_args(hint):
+        yield from classes_in(argument)
+
+
+def given_by(name, thing):
+    """What a program can get from a function or an object: how it writes that, and the type."""
+    if inspect.isfunction(thing):
+        yield f"{name}()", thing.__annotations__.get("return")
+    elif inspect.isclass(thing):
+        for base in filter(ours, thing.__mro__):
+            yield from ((f"{name}.{field}", hint) for field, hint in inspect.get_annotations(base).items())
+            for member, value in vars(base).items():
+                if isinstance(value, property):
+                    yield f"{name}.{member}", value.fget.__annotations__.get("return")
+                elif inspect.isfunction(value):
+                    yield from given_by(f"{name}.{member}", value)
+
+
+def results(name, thing, known):
+    """The members of the classes that a program gets but can't import, each named by the way to it."""
+    for path, hint in given_by(name, thing):
+        if "._" not in path and not INTERNAL.match(path):
+            for kind in set(classes_in(hint)) - known:
+                yield from members(path, kind)
+                yield from results(path, kind, known | {kind})
+
+
+def routes():
+    app = Orchestrator(Agent("NAME", model=ScriptedModel([])))
+    sign_in = {"authenticate": OIDC("http://localhost:1"), "console": SignIn("console", "s" * 24)}
+    for route in service(app, url="http://localhost:2", **sign_in)._router.app.routes:
+        path = re.sub(r"{.*?}", "{}", route.path)
+        yield from (f"{method} {path}" for method in route.methods or ["ANY"] if method != "HEAD")
 
 
 def commands(name, command):
@@ -88,16 +137,21 @@ def commands(name, command):
 
 
 def surface():
-    lines = set(commands("counterfoil", typer.main.get_command(cli)))
-    for path in MODULES.split():
-        module = import_module(f"counterfoil.{path}")
-        for export in module.__all__:
-            name, thing = f"{path}.{export}", getattr(module, export)
-            lines.add(name)
-            if inspect.isclass(thing):
-                lines.update(members(name, thing))
-            elif inspect.isfunction(thing):
-                lines.update(function(name, thing))
+    modules = {path: import_module(f"counterfoil.{path}") for path in MODULES.split()}
+    exports = {
+        f"{path}.{name}": getattr(module, name) for path, module in modules.items() for name in module.__all__
+    }
+    classes = set(filter(inspect.isclass, exports.values()))
+    lines = {*exports, *routes(), *commands("counterfoil", typer.main.get_command(cli))}
+    for name, thing in exports.items():
+        if inspect.isclass(thing):
+            lines.update(members(name, thing))
+            if dataclasses.is_dataclass(thing) or ours(thing.__init__):
+                lines.update(function(name, thing.__init__))
+        elif inspect.isfunction(thing):
+            lines.update(function(name, thing))
+        if thing is not Blocking:  # which gives what the Orchestrator does
+            lines.update(results(name, thing, classes))
     return sorted(line for line in lines if not INTERNAL.match(line))
 
 

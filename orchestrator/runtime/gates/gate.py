@@ -38,6 +38,9 @@ T = TypeVar("T")
 class Gate:
     """One outside agent's way to its tools. It comes from `Orchestrator.open`, or from `delegate`."""
 
+    run_id: str
+    grant: str
+
     def __init__(self, services: Services, holders: Holders, driver: GateDriver, grant: str) -> None:
         self._services, self._holders, self._driver = services, holders, driver
         self._limits = driver.access.catalogue.limits
