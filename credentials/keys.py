@@ -25,7 +25,7 @@ _FILE_VERSION = 1
 _SEAL_DOMAIN = b"counterfoil seal 1\0"
 _GROUP_DOMAIN = b"counterfoil group seal 1\0"
 _ID_BYTES, _SEAL_BYTES = 9, 73
-_SEAL_LENGTHS = [_SEAL_BYTES + n * group_seals.HASH_BYTES for n in range(group_seals.MOST_LEVELS + 1)]
+_SEAL_LENGTHS = [_SEAL_BYTES + length for length in (0, *group_seals.PROOF_LENGTHS)]
 _TOKEN_START = "eyJhbGciOiJFUzI1NiIsImtpZCI6"  # {"alg":"ES256","kid":
 # A whole block or, failing that, what a cut left of one. Neither search passes the next five dashes.
 _PEM = re.compile(
@@ -149,8 +149,8 @@ class Keys:
 
         if len(seal) not in _SEAL_LENGTHS:
             raise BadSignature(f"a seal has {_SEAL_BYTES} bytes, and this one has {len(seal)}")
-        key, path = self._public(base64url(seal[:_ID_BYTES])), seal[_SEAL_BYTES:]
-        signed = _GROUP_DOMAIN + group_seals.root_of(data, path) if path else _SEAL_DOMAIN + data
+        key, proof = self._public(base64url(seal[:_ID_BYTES])), seal[_SEAL_BYTES:]
+        signed = _GROUP_DOMAIN + group_seals.root_of(data, proof) if proof else _SEAL_DOMAIN + data
         if not key.verifies(signed, seal[_ID_BYTES:_SEAL_BYTES]):
             raise BadSignature(f"the key {key.kid} did not sign this data")
 
@@ -201,12 +201,12 @@ def group_signer(keys: Keys) -> Callable[[Sequence[bytes]], list[bytes]]:
         for start in range(0, len(texts), group_seals.MOST_TEXTS):
             group = texts[start : start + group_seals.MOST_TEXTS]
             if len(group) == 1:
-                signed, paths = _SEAL_DOMAIN + group[0], [b""]
+                signed, proofs = _SEAL_DOMAIN + group[0], [b""]
             else:
-                root, paths = group_seals.root_and_paths(group)
+                root, proofs = group_seals.root_and_proofs(group)
                 signed = _GROUP_DOMAIN + root
             shared = signer.public.id + signer.sign(signed)
-            seals += [shared + path for path in paths]
+            seals += [shared + proof for proof in proofs]
         return seals
 
     return sign_all

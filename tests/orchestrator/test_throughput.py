@@ -2,11 +2,13 @@
 
 import asyncio
 import gc
+from hashlib import sha256
 
 import pytest
 
 from counterfoil.agents import call
 from counterfoil.credentials import BadSignature, Keys, Principal
+from counterfoil.credentials.keys import group_signer
 from counterfoil.store import Store
 from tests.world import ANN, Latch, reasons, scripted, shown
 
@@ -72,3 +74,19 @@ async def test_runs_under_way_share_signatures_and_each_seal_fits_only_its_own(s
         for run in runs:
             await app.wait(run.id)
         assert {len(info.seal) for info in await store.streams("run/", limit=100)} == {73}
+
+
+def test_a_seal_cannot_be_made_again_from_another_that_shares_its_signature():
+    """Or whoever can write to the database could cut a revocation off, from what is still in it."""
+    keys, texts = Keys.generate(), [b"run", b"quota"]
+    first, second = group_signer(keys)(texts), group_signer(keys)(texts)
+    for text, seal in zip(texts, first, strict=True):
+        keys.verify(text, seal)
+    run, quota = first
+    signature, salt = quota[:73], quota[73:89]
+    hash_of_quota = sha256(b"\0" + salt + b"quota").digest()
+    assert run == signature + run[73:89] + hash_of_quota
+    assert len({seal[73:89] for seal in first + second}) == 4
+    for guess in (b"", salt, bytes(16)):
+        with pytest.raises(BadSignature):
+            keys.verify(b"run", signature + guess + hash_of_quota)
