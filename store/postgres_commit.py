@@ -4,6 +4,7 @@ No transaction stays open between the two, so a frozen process holds up nobody. 
 if a row has changed since it was read, and the group is judged again.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -109,7 +110,10 @@ class Commit:
                 for s in streams.values()
                 if any(w.events for w in s.writes)
             ]
-        return {n for (n,) in await connection.fetch(_LANDED, *_columns(evidence, 6))}
+        # All of a call's streams must show it, since a rival may have written the same bytes to one of them.
+        sought = Counter(n for n, *_ in evidence)
+        found = Counter(n for (n,) in await connection.fetch(_LANDED, *_columns(evidence, 6)))
+        return {n for n in found if found[n] == sought[n]}
 
 
 def unknown(location: str) -> StoreError:

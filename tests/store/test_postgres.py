@@ -105,6 +105,17 @@ async def test_a_rivals_write_is_not_mistaken_for_a_lost_one(rivals_body, store,
             await flaky.append(put("a", Network.MARK, seal=b"mine"))
 
 
+async def test_a_rivals_equal_record_in_one_stream_does_not_vouch_for_the_others(store, server, location):
+    async with through_a_network(server, location) as (flaky, network):
+        network.lose = "request"
+        network.meanwhile = lambda: store.append(
+            put("account", b"charge"), put("account", b"next", after=head_of(b"charge"))
+        )
+        with pytest.raises(Conflict):
+            await flaky.append(put("run", Network.MARK), put("account", b"charge"))
+    assert await bodies(store, "run") == []
+
+
 async def test_an_outcome_that_cannot_be_learned_is_called_unknown(server, location):
     async with through_a_network(server, location, timeout=0.2) as (store, network):
 
