@@ -23,6 +23,7 @@ from counterfoil.orchestrator.log.streams import BrokenLog
 from counterfoil.orchestrator.quota import Spending
 
 _NAME_THEIR_CATALOGUE = ev.RunStarted, ev.RunResumed, ev.GateOpened
+_JUDGE_A_CALL = ev.CallOpened, ev.CallPrepared, ev.ApprovalAnswered
 
 
 def checked_id(run_id: str) -> str:
@@ -61,10 +62,15 @@ def fold(state: State, event: ev.Event, seq: int) -> None:
 
 
 def _needs_spending(draft: ev.Input, catalogue: Catalogue) -> bool:
-    """Any input can lead to a model's turn, and only these two to a call's being judged against a quota."""
+    """Any input can lead to a model's turn, and only some to a call's being judged against a quota.
+
+    Those that open a call are among them, since what-if judges on them a call that was refused at once.
+    """
     if not catalogue.shared_quotas:
         return False
-    return catalogue.bounds_shared_tokens or isinstance(draft, ev.CallPrepared | ev.ApprovalAnswered)
+    if catalogue.bounds_shared_tokens or isinstance(draft, _JUDGE_A_CALL):
+        return True
+    return isinstance(draft, ev.ModelReplied) and bool(draft.reply.calls)
 
 
 class Journal:

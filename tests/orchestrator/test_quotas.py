@@ -12,6 +12,7 @@ from counterfoil.agents import (
     DefinitionError,
     ExternalTool,
     ModelReply,
+    Related,
     Usage,
     call,
     delegate,
@@ -183,6 +184,24 @@ async def test_what_if_tries_a_quota_on_past_runs(serve):
 
     assert await under(per="run") == await under(per="user", window=DAY) == ([30], set())
     assert await under(per="tenant") == ([], {"not_counted"})
+
+
+@pytest.mark.parametrize("through_a_gate", [False, True])
+@pytest.mark.parametrize(("max_calls", "flips"), [(1, 0), (2, 1)])
+async def test_what_if_holds_a_hidden_call_to_what_was_spent_then(serve, through_a_gate, max_calls, flips):
+    @tool(permission="pay", requires=Related("viewer", "order:99"))
+    async def refund() -> None: ...
+
+    cashier = scripted("cashier", [call(pay, amount=1), call(refund), "Done."], tools=[pay, refund])
+    async with serve(cashier, quotas=[Quota(per="user", max_calls=max_calls)]) as app:
+        if through_a_gate:
+            gate = await app.open(user=ANN)
+            await gate.call("pay", {"amount": 1})
+            await gate.call("refund", {})
+        else:
+            await app.run("Pay.", user=ANN)
+        result = await app.what_if(add=[(ANN.id, "viewer", "order:99")])
+    assert (len(result.flips), list(result.unknown)) == (flips, [])
 
 
 @pytest.mark.parametrize(
