@@ -51,7 +51,7 @@ def test_it_holds_every_type_of_event_and_both_kinds_of_seal():
     assert {event["type"] for event in events} == set((test_format1.TYPES + NEW_TYPES).split())
     fields = {name for event in events for name in event}
     assert fields >= {"earlier", "edit", "files", "fork", "history", "own_words", "summary", "targets"}
-    assert seals == {73, 105}
+    assert seals == {73, 121}
 
 
 def test_the_database_verifies_and_replays_with_no_private_key():
