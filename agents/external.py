@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import Context
@@ -17,9 +16,8 @@ from counterfoil.agents.access import Approval, Requires
 from counterfoil.agents.callables import is_async
 from counterfoil.agents.context import CURRENT, ToolContext
 from counterfoil.agents.errors import DefinitionError, NotConnected
-from counterfoil.agents.results import UNLIMITED, Result, ResultLimits, TooLarge
+from counterfoil.agents.results import UNLIMITED, Result, ResultLimits
 from counterfoil.agents.tools import Interface, Tool
-from counterfoil.agents.values import nests_deeper
 
 if TYPE_CHECKING:
     from counterfoil.agents.mcp.arguments import Arguments
@@ -113,10 +111,7 @@ class ExternalTool(Tool):
         if self._result:
             return self._result.project(self._decoded(value), limits)
         plain = to_jsonable_python(value, inf_nan_mode="null", fallback=str)
-        if nests_deeper(plain, limits.max_nesting):
-            raise TooLarge(f"it is nested more than {limits.max_nesting} deep", "max_nesting")
-        if len(json.dumps(plain, ensure_ascii=False).encode(errors="replace")) > limits.max_bytes:
-            raise limits.too_many_bytes()
+        limits.check_json(plain)
         return plain
 
     def _decoded(self, value: Any) -> Any:

@@ -43,6 +43,12 @@ class ResultLimits:
     def too_many_bytes(self) -> TooLarge:
         return TooLarge(f"it takes more than {self.max_bytes} bytes", "max_result_bytes")
 
+    def check_json(self, result: Any) -> None:
+        if nests_deeper(result, self.max_nesting):
+            raise TooLarge(f"it is nested more than {self.max_nesting} deep", "max_nesting")
+        if len(json.dumps(result, ensure_ascii=False).encode(errors="replace")) > self.max_bytes:
+            raise self.too_many_bytes()
+
     def check_files(self, count: int, size_bytes: int) -> None:
         if count > self.max_files:
             raise TooLarge(f"it has more than {self.max_files} files", "max_files")
@@ -143,10 +149,7 @@ class Result:
         # Pydantic alone would let through the extras of a ready-made instance, and whatever a
         # subclass or a custom serializer adds.
         kept = keeper.keep(dumped, self._declared.fields)
-        if nests_deeper(kept, limits.max_nesting):
-            raise TooLarge(f"it is nested more than {limits.max_nesting} deep", "max_nesting")
-        if len(json.dumps(kept, ensure_ascii=False).encode(errors="replace")) > limits.max_bytes:
-            raise limits.too_many_bytes()
+        limits.check_json(kept)
         return WithFiles(kept, tuple(keeper.files)) if keeper.files else kept
 
 
