@@ -20,7 +20,8 @@ LOOKUP_FORM = "lookup= takes an async function of (ctx, object)"
 LONGEST_WAIT = timedelta(days=36_500)
 """A deadline has to be a date that can be shown."""
 
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+"""What model providers take as the name of a tool."""
 _TEMPLATE = re.compile(r"[^\s:#*{}]+:(?:%:[0-9A-F]{2}|[^\s:#*{}]|\{[^\s:#*{}]+\})+")
 
 
@@ -87,7 +88,7 @@ def each(requires: Requires) -> tuple[Related, ...]:
 
 
 def check_name(name: object) -> None:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
+    if not isinstance(name, str) or not NAME.fullmatch(name):
         raise DefinitionError("model providers refuse this name. Use 1 to 64 of A-Z, a-z, 0-9, '_' and '-'")
 
 

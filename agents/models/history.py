@@ -2,16 +2,15 @@
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import from_json
 
+from counterfoil.agents.access import NAME
 from counterfoil.agents.messages import Message, ModelRequest, ToolCall
 from counterfoil.agents.models.parts import Encoding, Part, parts_of
 
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # Not a tidied spelling: that could be a real tool's name, beside a result that says it doesn't exist.
 _INVALID_NAME = "invalid_tool_name"
 # Another server with a model of the same name has its own rules for ids, and its own encryption keys.
@@ -69,7 +68,7 @@ async def turns(request: ModelRequest, model: str, encoding: Encoding, host: str
                 sent_id = _portable_id(f"{call.id} {len(used)} {sent_id}")
             used.add(sent_id)
             renamed[call.id] = sent_id
-            name = call.name if _NAME.fullmatch(call.name) else _INVALID_NAME
+            name = call.name if NAME.fullmatch(call.name) else _INVALID_NAME
             # Servers parse old arguments again, and would refuse every later request for one broken call.
             arguments = call.arguments if is_object(call.arguments) else "{}"
             calls.append(ToolCall(name=name, arguments=arguments, id=sent_id))

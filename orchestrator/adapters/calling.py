@@ -10,10 +10,10 @@ from pydantic_core import to_jsonable_python
 
 from counterfoil.agents import ToolError
 from counterfoil.orchestrator import Gate, Reply
+from counterfoil.orchestrator.runtime.gates.gate import MAX_NAME_CHARACTERS
 
 PAUSED = "The framework paused this call. If it is resumed, it is judged again as a new one."
 PAUSED_CODE = 307
-MAX_NAME_CHARACTERS = 256
 
 
 @dataclass
