@@ -64,3 +64,13 @@ class Principal(Stored):
     @field_serializer("permissions")
     def _sorted(self, permissions: frozenset[str]) -> list[str]:
         return sorted(permissions)
+
+
+def tenant_of(user: Principal | None) -> str:
+    """A run with no user belongs to the default tenant."""
+    return user.tenant if user else "default"
+
+
+def same_user(one: Principal | None, other: Principal | None) -> bool:
+    """Whatever permissions each carries. Two tenants may each have a user of one name."""
+    return one is not None and other is not None and (one.id, one.tenant) == (other.id, other.tenant)

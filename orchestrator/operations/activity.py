@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 from counterfoil import store as db
 from counterfoil.agents.messages import Usage
+from counterfoil.credentials.principal import tenant_of
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.errors import BadRequest
@@ -178,7 +179,7 @@ class _Tally:
 def _tenant_of(first: ev.Event) -> str | None:
     if not isinstance(first, ev.RunRequested):  # it has been erased
         return None
-    return first.user.tenant if first.user else "default"
+    return tenant_of(first.user)
 
 
 _TALLIES: WeakKeyDictionary[Log, dict[str, _Tally]] = WeakKeyDictionary()

@@ -11,6 +11,7 @@ from typing import Literal
 from counterfoil.agents import File
 from counterfoil.agents.messages import Message
 from counterfoil.credentials import Principal
+from counterfoil.credentials.principal import same_user
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.conversation import is_prompt
 from counterfoil.orchestrator.core.related import moment
@@ -191,7 +192,7 @@ async def _own_request(log: Log, run_id: str, user: Principal, session: str | No
     """Another's run gets the same answer as one that doesn't exist."""
     with suppress(NotFound, Gone):
         request = (await Journal.load(log, checked_id(run_id), trusted=False)).state.request
-        is_own = request.user is not None and (request.user.id, request.user.tenant) == (user.id, user.tenant)
+        is_own = same_user(request.user, user)
         if is_own and (session in (None, request.session) or await _began_as_fork(log, user, session or "")):
             return request
     raise NotFound("before= names no run of this list. Give a `run_id` from the page that you have.")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from counterfoil.agents.messages import Message
 from counterfoil.credentials import Principal
+from counterfoil.credentials.principal import same_user
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.conversation import WITHDRAWN, usable
 from counterfoil.orchestrator.core.evolve import begin, message_json
@@ -81,7 +82,7 @@ def _user(services: Services, state: State, given: Principal | None) -> Principa
     """The same user, with today's permissions if anything says what they are."""
     then = state.user
     if given is not None:
-        if not isinstance(given, Principal) or not then or (given.id, given.tenant) != (then.id, then.tenant):
+        if not isinstance(given, Principal) or not same_user(given, then):
             raise Forbidden(f"Only its own user can fork run {state.id}, since the fork holds its history.")
         return given
     if then and services.host.source:

@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple, get_args
 
 from counterfoil.credentials import Principal
+from counterfoil.credentials.principal import tenant_of
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import Status
@@ -198,7 +199,7 @@ async def count_calls(
             "user": call.user.id if call.user else None,
             "reason": call.reason,
             "agent": call.agent,
-            "tenant": call.user.tenant if call.user else "default",
+            "tenant": tenant_of(call.user),
         }
         counts[tuple(values[name] for name in by)] += 1
     return counts

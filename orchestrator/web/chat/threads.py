@@ -10,6 +10,7 @@ from ag_ui import core as ag
 
 from counterfoil.agents import File
 from counterfoil.credentials import Principal
+from counterfoil.credentials.principal import same_user
 from counterfoil.orchestrator.app import Orchestrator
 from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden, Gone, NotFound
 from counterfoil.orchestrator.operations.conversations import Said
@@ -32,8 +33,7 @@ class Threads:
         """Another user's run, or another agent's, is as one that doesn't exist."""
         with suppress(NotFound, Gone, BadRequest):
             run = await self.app.get(run_id)
-            is_own = run.user and (run.user.id, run.user.tenant) == (self.user.id, self.user.tenant)
-            if is_own and run.agent == self.agent and run.session is not None:
+            if same_user(run.user, self.user) and run.agent == self.agent and run.session is not None:
                 return run
         raise NotFound("You have no such conversation with this agent.")
 

@@ -10,6 +10,7 @@ from starlette.responses import RedirectResponse, Response
 
 from counterfoil.agents import File
 from counterfoil.credentials import Principal
+from counterfoil.credentials.principal import same_user, tenant_of
 from counterfoil.orchestrator.app import Orchestrator
 from counterfoil.orchestrator.errors import Forbidden, Gone, NotFound
 from counterfoil.orchestrator.run import Run
@@ -38,7 +39,7 @@ class Visit:
             raise Forbidden(f"{action} needs the permission {permission}, which {self.user.id} lacks.")
 
     def owns(self, run: Run) -> bool:
-        return run.user is not None and (run.user.id, run.user.tenant) == (self.user.id, self.user.tenant)
+        return same_user(run.user, self.user)
 
     async def run_of_tenant(self, run_id: str) -> Run:
         """Another tenant's run is as one that doesn't exist."""
@@ -47,7 +48,7 @@ class Visit:
             run = await self.app.get(run_id)
         except (NotFound, Gone):
             raise missing from None
-        if (run.user.tenant if run.user else "default") != self.user.tenant:
+        if tenant_of(run.user) != self.user.tenant:
             raise missing
         return run
 
