@@ -76,7 +76,7 @@ class _Compiler:
                     self.refuse(file, block.line, self.extend_type(file, document, block, extended))
         if unreadable:  # every name that the unread file defines would be reported as missing
             return
-        relations = [relation for type in self.model.types.values() for relation in type.values()]
+        relations = self.model.all_relations()
         for relation in relations:
             self.refuse(relation.file, relation.line, self.resolve(relation))
             self.warn(relation.file, relation.line, _repeated_parts(relation.rule))

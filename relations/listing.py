@@ -56,7 +56,7 @@ def _routes(model: Model, goal: Relation) -> Routes:
     def sources(relation: Relation) -> Iterator[Relation]:
         return (target for leaf in relation.leaves if leaf.leads for target in relation.targets(leaf))
 
-    relations = [relation for type in model.types.values() for relation in type.values()]
+    relations = model.all_relations()
     needs: nx.DiGraph[Relation] = nx.DiGraph({relation: list(sources(relation)) for relation in relations})
     routes = Routes()
     for relation in nx.bfs_tree(needs, goal):  # the nearest first, so a search for any object ends soon

@@ -8,6 +8,7 @@ from counterfoil.relations.conditions import Condition
 from counterfoil.relations.errors import InvalidRequest, InvalidTuple, Problem, choices, quoted
 from counterfoil.relations.rules import Relation, spelled
 from counterfoil.relations.tuples import (
+    GIVEN_TWICE,
     OBJECT,
     SUBJECT,
     Terms,
@@ -32,6 +33,9 @@ class Model:
         """This model, but a whole number in an `any` parameter stays an integer, as old decisions had it."""
         conditions = {name: condition.with_integers() for name, condition in self.conditions.items()}
         return replace(self, conditions=conditions)
+
+    def all_relations(self) -> list[Relation]:
+        return [relation for type in self.types.values() for relation in type.values()]
 
     def relations(self, type: str) -> dict[str, Relation]:
         try:
@@ -69,7 +73,7 @@ class Model:
                 triple, terms = split(item)
                 self._admit(triple, terms)
                 if admitted.setdefault(triple, terms) != terms:
-                    raise InvalidTuple("it is given twice, with different conditions: keep one")
+                    raise InvalidTuple(GIVEN_TWICE)
             except (InvalidTuple, InvalidRequest) as error:
                 raise refusal(item, error) from None
         return admitted

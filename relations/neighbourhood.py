@@ -38,7 +38,7 @@ def neighbourhood(
 
 
 def _edges(model: Model, reader: Reader, name: str) -> Iterator[tuple[str, str, str, dict[str, object]]]:
-    for relation in (relation for type in model.types.values() for relation in type.values()):
+    for relation in model.all_relations():
         for kind, conditions in relation.assignable.items():
             for subject, object, terms in _touching(reader, name, kind, relation, relation.name):
                 if terms.condition in conditions:

@@ -10,7 +10,16 @@ from counterfoil.relations.errors import InvalidRequest, InvalidTuple, LoanRefus
 from counterfoil.relations.loans import Inquiry, cascade
 from counterfoil.relations.model import Model
 from counterfoil.relations.snapshot import Snapshot
-from counterfoil.relations.tuples import OBJECT, Triple, TupleLike, aware, kind_of, refusal, split
+from counterfoil.relations.tuples import (
+    GIVEN_TWICE,
+    OBJECT,
+    Triple,
+    TupleLike,
+    aware,
+    kind_of,
+    refusal,
+    split,
+)
 
 _SHARDS = 64
 
@@ -71,9 +80,7 @@ class Planner(ABC):
                 key, terms = " ".join(row[:3]), repr(row[3:])
                 if seen[hash(key) % _SHARDS].setdefault(key, terms) != terms:
                     item = next(item for item in batch if tuple(item[:3]) == row[:3])
-                    raise refusal(
-                        item, InvalidTuple("it is given twice, with different conditions: keep one")
-                    )
+                    raise refusal(item, InvalidTuple(GIVEN_TWICE))
             yield piece
         while seen:
             if seen.pop():

@@ -46,6 +46,7 @@ CAUSE_WITHHELD = (
     "it can't be loaded, and a file outside the store file's folder is never quoted: "
     "to see the cause, copy it into that folder"
 )
+GIVEN_TWICE = "it is given twice, with different conditions: keep one"
 
 
 def placed(place: str, *fields: Any) -> PlacedTuple:
