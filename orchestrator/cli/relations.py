@@ -253,7 +253,7 @@ async def test(
 ) -> bool:
     """Run the tests in store files, with no database. Exits 1 if an assertion fails."""
     from counterfoil.relations import RelationError
-    from counterfoil.relations.files import run_tests
+    from counterfoil.relations.store_tests import run_tests
 
     results: list[dict[str, Any]] = []
     for path in files:

@@ -4,7 +4,8 @@ import os
 import pytest
 
 from counterfoil.relations import Graph, RelationError, RelationTuple, encode_id
-from counterfoil.relations.files import load_files, run_tests
+from counterfoil.relations.files import load_files
+from counterfoil.relations.store_tests import run_tests
 
 MODEL = """\
 model
