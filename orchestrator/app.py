@@ -38,7 +38,7 @@ from counterfoil.orchestrator.operations.approval_request import ApprovalRequest
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.code import Code
 from counterfoil.orchestrator.operations.explain import Explanation, explain_call
-from counterfoil.orchestrator.operations.export import export, read_recording, run_or_path
+from counterfoil.orchestrator.operations.export import export, read_recording
 from counterfoil.orchestrator.operations.feed import FeedItem, feed
 from counterfoil.orchestrator.operations.proofs import Proof, prove
 from counterfoil.orchestrator.operations.proposal import Proposal
@@ -48,6 +48,7 @@ from counterfoil.orchestrator.operations.recording import Recording
 from counterfoil.orchestrator.operations.relations import graph_at
 from counterfoil.orchestrator.operations.replay import Replay
 from counterfoil.orchestrator.operations.replaying import replay_run
+from counterfoil.orchestrator.operations.run_or_file import run_or_path
 from counterfoil.orchestrator.operations.usage import By, GroupUsage, usage
 from counterfoil.orchestrator.operations.verify import KeyChoice, Report, verify, verify_file
 from counterfoil.orchestrator.operations.what_if import Sweep, WhatIf, what_if

@@ -91,7 +91,7 @@ async def show(
 @command
 async def view(run: Source, output: Output, db: Db = None, keys: KeyFile = None) -> None:
     """Write a run as one self-contained web page."""
-    from counterfoil.orchestrator.operations.export import save
+    from counterfoil.orchestrator.operations.kept_files import save
     from counterfoil.orchestrator.viewer.page import MARK
 
     app = application(Place(db, keys))

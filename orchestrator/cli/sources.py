@@ -95,7 +95,7 @@ async def find_run(log: Log, prefix: str) -> str:
 @asynccontextmanager
 async def run_or_file(app: Orchestrator, source: str) -> AsyncIterator[str | Path]:
     """A run's whole id, with the orchestrator open, or an exported file's path, which needs no database."""
-    from counterfoil.orchestrator.operations.export import RunId, is_file
+    from counterfoil.orchestrator.operations.run_or_file import RunId, is_file
     from counterfoil.store.errors import Missing
 
     async with AsyncExitStack() as stack:

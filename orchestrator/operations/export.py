@@ -36,7 +36,7 @@ from counterfoil.orchestrator.log.records import CATALOGUES, RUNS
 from counterfoil.orchestrator.log.streams import check_chain, check_seal, decode_all, notices
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.explain import explain
-from counterfoil.orchestrator.operations.kept_files import decoded, json_of
+from counterfoil.orchestrator.operations.kept_files import decoded, json_of, save
 from counterfoil.orchestrator.operations.recording import Recording, Walk, admitted, catalogues_of
 from counterfoil.orchestrator.operations.replay import replay
 from counterfoil.orchestrator.operations.timeline import hops, line
@@ -152,18 +152,6 @@ def _sign_and_save(file: _File, keys: Keys, path: Path) -> None:
     save(path, data, FORMAT)
 
 
-def save(path: Path, data: bytes, mark: str) -> None:
-    """Only a file that has `mark` near its start is replaced: a slip must not cost the log or its key."""
-    if path.is_file():
-        with path.open("rb") as old:
-            if (start := old.read(400)) and mark.encode() not in start:
-                raise BadRequest(f"{path} exists, and was not written by this command. Give another name.")
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        if path.is_file():  # and not /dev/null, say
-            os.fchmod(file.fileno(), 0o600)
-        file.write(data)
-
-
 def _read_through(recording: Recording, *, explained: bool) -> None:
     """Take every step that `show` and `view` will."""
     walk = Walk(recording)
@@ -174,26 +162,6 @@ def _read_through(recording: Recording, *, explained: bool) -> None:
         moment(line(walk, event).at)
         recording.graphs.at(walk.cause.revision)
     hops(walk.state)
-
-
-class RunId(str):
-    """Text that is known to name a run, even if a file has the same name."""
-
-
-def is_file(source: str | os.PathLike[str]) -> bool:
-    """Whether this names an exported file, whatever runs there are. No run's id holds a slash."""
-    if isinstance(source, os.PathLike):
-        return True
-    if isinstance(source, RunId):
-        return False
-    return "/" in checked_id(source) or os.path.isfile(source)  # noqa: PTH113 (it never raises)
-
-
-async def run_or_path(source: str | os.PathLike[str], log: Log | None) -> str | Path:
-    """Text may mean either. A file that exists wins, and a run wins over a file that doesn't."""
-    name = os.fspath(source) if isinstance(source, os.PathLike) else checked_id(source)
-    is_run = log is not None and await log.store.head(RUNS + name) != db.EMPTY
-    return Path(name) if is_file(source) or (name.endswith(".json") and not is_run) else name
 
 
 @dataclass(frozen=True, slots=True)
