@@ -12,6 +12,7 @@ from counterfoil.orchestrator.errors import Forbidden, NotFound
 from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.pacing import paced
+from counterfoil.orchestrator.operations.approvals import asked_for_approval
 from counterfoil.orchestrator.operations.inbox import may_answer
 from counterfoil.orchestrator.operations.waiting import needed_of_approver, why_it_waits
 from counterfoil.orchestrator.run import Call, describe_call
@@ -62,7 +63,7 @@ async def approval_request(services: Services, run_id: str, call_id: str, by: Pr
     except NotFound:
         raise missing from None
     state, call = journal.state, journal.state.calls.get(call_id)
-    if state.tenant != by.tenant or call is None or call.expires_at is None or call.question is not None:
+    if state.tenant != by.tenant or call is None or not asked_for_approval(call):
         raise missing
     catalogue, prompt, questions = await _when_asked(journal, call_id)
     tool = (await services.log.catalogue(catalogue)).tools[call.tool]

@@ -61,16 +61,21 @@ async def answer(
 
 def _still_waiting(state: State, call_id: str, now: float) -> CallState:
     call = state.calls.get(call_id)
-    if call is None or call.expires_at is None or call.question is not None:
+    if call is None or not asked_for_approval(call):
         waiting = ", ".join(open_requests(state)) or "none"
         raise NotFound(f"Run {state.id} has no approval request {call_id}. Those that wait: {waiting}.")
-    if call.phase == "waiting" and call.expires_at > now:
+    if call.phase == "waiting" and (call.expires_at or 0) > now:
         return call
     if call.phase == "waiting" or (call.denial and call.denial.reason == "approval_expired"):
         raise _expired(call_id)
     if call.answer:
         raise Conflict(f"Request {call_id} was already answered, by {call.answer.by.id}.")
     raise Conflict(f"Request {call_id} no longer waits: {call.denial.detail if call.denial else 'it ended'}")
+
+
+def asked_for_approval(call: CallState) -> bool:
+    """Now or earlier. A question to the user has a deadline too, and is no such request."""
+    return call.expires_at is not None and call.question is None
 
 
 def open_requests(state: State) -> dict[str, CallState]:

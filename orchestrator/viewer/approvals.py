@@ -4,6 +4,7 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.known import in_words
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import CallState
+from counterfoil.orchestrator.operations.approvals import asked_for_approval
 from counterfoil.orchestrator.operations.recording import Walk
 from counterfoil.orchestrator.operations.timeline import spelled
 from counterfoil.orchestrator.operations.waiting import needed_of_approver, why_it_waits
@@ -11,7 +12,7 @@ from counterfoil.orchestrator.operations.waiting import needed_of_approver, why_
 
 def approval_facts(walk: Walk, event: ev.Event, call: CallState) -> list[tuple[str, str]]:
     """Those that this event adds, each with its name. The walk has taken the event in."""
-    if call.expires_at is None or call.question is not None:
+    if not asked_for_approval(call):
         return []
     match event:
         case ev.ApprovalRequested():
