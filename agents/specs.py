@@ -31,6 +31,9 @@ class RelatedSpec(Frozen):
     encode: bool = omitted(False)
     """Each argument goes through `encode_id` before it fills its placeholder."""
 
+    def __str__(self) -> str:
+        return f"{self.relation} of {self.object}"
+
 
 class KnownSpec(Frozen):
     kind: str

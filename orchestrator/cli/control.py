@@ -24,7 +24,7 @@ from counterfoil.orchestrator.cli.options import (
 from counterfoil.orchestrator.cli.output import print_json, say, when
 from counterfoil.orchestrator.cli.sources import application, find_run, log_of, without_agents
 from counterfoil.orchestrator.errors import BadRequest, Forbidden
-from counterfoil.orchestrator.operations.words import compact, count, signature
+from counterfoil.orchestrator.operations.words import as_text, compact, count, signature
 
 if TYPE_CHECKING:
     from counterfoil.credentials import Principal
@@ -96,7 +96,7 @@ def _request_json(waiting: Waiting) -> dict[str, Any]:
         "tool": call.tool,
         "arguments": call.arguments,
         "permission": rule.permission,
-        "relations": [f"{need.relation} of {need.object}" for need in rule.requires],
+        "relations": [str(need) for need in rule.requires],
         "expires_at": call.expires_at,
     }
 
@@ -243,7 +243,7 @@ async def resume(
         elsewhere = ", driven by another process" if moved.status in ("queued", "running") else ""
         say(f"Run {moved.id}: {moved.status}{elsewhere}", "bold")
         if (outcome := moved.error or moved.output) is not None:
-            say(f"  {outcome if isinstance(outcome, str) else compact(outcome)}")
+            say(f"  {as_text(outcome)}")
         for call in moved.pending:
             say(f"  {call.id} waits for an approval: {signature(call.tool, call.arguments)}")
         for question in moved.questions:

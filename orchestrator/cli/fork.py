@@ -11,7 +11,7 @@ from typer import Option
 from counterfoil.orchestrator.cli.options import APP, Db, Json, KeyFile, Place, RunId, command
 from counterfoil.orchestrator.cli.output import print_json, say
 from counterfoil.orchestrator.cli.sources import application, find_run, log_of
-from counterfoil.orchestrator.operations.words import compact, count, signature
+from counterfoil.orchestrator.operations.words import as_text, count, signature
 
 if TYPE_CHECKING:
     from counterfoil.orchestrator import Call, Run
@@ -57,8 +57,7 @@ async def fork(
             if dry and forked.status == "waiting":
                 await opened.cancel(forked.id, reason="Nobody answers a dry fork.")
             if not json:
-                outcome = forked.error or forked.output or ""
-                said = outcome if isinstance(outcome, str) else compact(outcome)
+                said = as_text(forked.error or forked.output or "")
                 say(f"Fork {forked.id}: {forked.status}  {said[:200]}")
     before = _attempts(original)
     now = Counter(attempt for forked in forks for attempt in _attempts(forked))

@@ -200,7 +200,7 @@ def _constraints(rules: Mapping[str, object]) -> list[str]:
 
 
 def _relations(needs: Iterable[RelatedSpec]) -> list[str]:
-    return [f"{need.relation} of {need.object}{' (with a lookup)' if need.lookup else ''}" for need in needs]
+    return [f"{need}{' (with a lookup)' if need.lookup else ''}" for need in needs]
 
 
 def _returns(tool: Mapping[str, Any]) -> list[str]:

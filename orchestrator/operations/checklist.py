@@ -114,5 +114,5 @@ def _holding(user: Principal | None, permission: str | None) -> str:
 
 
 def _relating(user: Principal | None, needs: Iterable[RelatedSpec]) -> str | None:
-    relations = " and ".join(f"{need.relation} of {need.object}" for need in needs)
+    relations = " and ".join(map(str, needs))
     return f"{_name(user)} is {relations}" if relations else None

@@ -195,7 +195,7 @@ def _with_requirements(
     if spec:
         why.permission = spec.permission
         why.held = not spec.permission or bool(user and user.has(spec.permission))
-        why.requires = [f"{need.relation} of {need.object}" for need in spec.requires]
+        why.requires = [str(need) for need in spec.requires]
     return why
 
 

@@ -10,7 +10,7 @@ from counterfoil.orchestrator.core.known import in_words
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState, State
 from counterfoil.orchestrator.operations.recording import Walk
-from counterfoil.orchestrator.operations.words import compact, count, signature
+from counterfoil.orchestrator.operations.words import as_text, compact, count, signature
 
 Tone = Literal["plain", "quiet", "routine", "model", "allowed", "denied", "waiting", "failed"]
 LONGEST = 240
@@ -248,7 +248,7 @@ def summary(state: State) -> dict[str, Any]:
 def answer(state: State) -> str:
     """The run's answer, or why it has none."""
     if state.status == "completed" and (root := state.agents.get(ROOT)):
-        return root.output if isinstance(root.output, str) else compact(root.output)
+        return as_text(root.output)
     return (state.ending and state.ending.message) or ""
 
 

@@ -15,5 +15,9 @@ def compact(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=to_jsonable_python)
 
 
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else compact(value)
+
+
 def signature(tool: str, arguments: Mapping[str, Any]) -> str:
     return f"{tool}({', '.join(f'{name}={compact(value)}' for name, value in arguments.items())})"
