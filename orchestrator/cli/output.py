@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from counterfoil.orchestrator.errors import BadRequest
+from counterfoil.orchestrator.operations.words import UNSAFE_CHARACTERS
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -23,11 +24,7 @@ if TYPE_CHECKING:
 
 STATUS_STYLES = {"completed": "green", "failed": "red", "cancelled": "red", "waiting": "yellow"}
 
-# Control characters, those that reorder what is around them, and those that a model reads and nobody sees.
-_UNSAFE = re.compile(
-    r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff"
-    r"\U000e0000-\U000e007f]"
-)
+_UNSAFE = re.compile(rf"[\n{UNSAFE_CHARACTERS}]")
 
 
 def console(*, stderr: bool = False) -> Console:

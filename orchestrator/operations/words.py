@@ -4,6 +4,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+UNSAFE_CHARACTERS = (
+    r"\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff"
+    r"\U000e0000-\U000e007f"
+)
+"""Control characters, those that reorder what is around them, and those that a model reads and nobody sees.
+
+A tab and a line break are not among them. The viewer's dom.js has a copy.
+"""
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

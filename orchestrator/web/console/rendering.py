@@ -11,14 +11,10 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from counterfoil.orchestrator.operations.words import compact, count
+from counterfoil.orchestrator.operations.words import UNSAFE_CHARACTERS, compact, count
 from counterfoil.orchestrator.viewer import page as viewer
 
-UNSAFE = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff"
-    r"\U000e0000-\U000e007f]"
-)
-"""As in the viewer's dom.js."""
+UNSAFE = re.compile(f"[{UNSAFE_CHARACTERS}]")
 
 
 class Asset(NamedTuple):
