@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import pkgutil
 import socket
 import sys
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
 from urllib.parse import urlsplit
 
@@ -15,8 +13,8 @@ import typer
 from typer import Argument, Option
 
 from counterfoil.orchestrator.cli.options import APP, Db, KeyFile, Permissions, command
-from counterfoil.orchestrator.cli.output import SafeFormatter, say
-from counterfoil.orchestrator.cli.sources import import_app
+from counterfoil.orchestrator.cli.output import say
+from counterfoil.orchestrator.cli.sources import application_to_serve
 from counterfoil.orchestrator.errors import BadRequest
 
 if TYPE_CHECKING:
@@ -172,14 +170,9 @@ def _require_extra() -> None:
 
 
 def _load(name: str, db: str | None, keys: Path | None) -> Orchestrator:
-    from counterfoil.orchestrator.app import replace_setup, setup_of
+    from counterfoil.orchestrator.app import setup_of
 
-    app = import_app(name)
-    setup = setup_of(app)
-    replace_setup(app, replace(setup, store=db or setup.store, keys=keys or setup.keys))
-    handler = logging.StreamHandler()
-    handler.setFormatter(SafeFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])  # unless the app has its own
+    app = application_to_serve(name, db, keys)
     if setup_of(app).store == ":memory:":
         say("Warning: the log is in memory, and will be lost. Give --db, or store=.", "yellow", stderr=True)
     return app

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import pkgutil
 import sys
 import traceback
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from counterfoil.orchestrator.cli.options import DEFAULT_DB, Place
+from counterfoil.orchestrator.cli.output import SafeFormatter
 from counterfoil.orchestrator.errors import BadRequest, NotFound
 
 if TYPE_CHECKING:
@@ -51,6 +53,19 @@ def without_agents(place: Place, *, write: bool = False) -> Orchestrator:
 
     setup = setup_of(application(place, write=write))
     return Orchestrator(store=setup.store, keys=setup.keys, clock=setup.clock)
+
+
+def application_to_serve(name: str, db: str | None, keys: Path | None) -> Orchestrator:
+    """For a process that goes on until it is stopped. It opens its store as the application itself would."""
+    from counterfoil.orchestrator.app import replace_setup, setup_of
+
+    app = import_app(name)
+    setup = setup_of(app)
+    replace_setup(app, replace(setup, store=db or setup.store, keys=keys or setup.keys))
+    handler = logging.StreamHandler()
+    handler.setFormatter(SafeFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])  # unless the app has its own
+    return app
 
 
 def import_app(name: str) -> Orchestrator:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import signal
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from counterfoil.orchestrator.cli.options import Db, KeyFile, command
-from counterfoil.orchestrator.cli.output import SafeFormatter, say
-from counterfoil.orchestrator.cli.sources import import_app
+from counterfoil.orchestrator.cli.output import say
+from counterfoil.orchestrator.cli.sources import application_to_serve
 from counterfoil.orchestrator.errors import BadRequest, Conflict
 
 if TYPE_CHECKING:
@@ -45,16 +43,11 @@ async def worker(
 
     It goes on until SIGTERM or Ctrl-C.
     """
-    from counterfoil.orchestrator.app import dispatcher_of, replace_setup, setup_of
+    from counterfoil.orchestrator.app import dispatcher_of, setup_of
 
-    loaded = import_app(app)
-    setup = setup_of(loaded)
-    if setup.temporal is None:
+    loaded = application_to_serve(app, db, keys)
+    if setup_of(loaded).temporal is None:
         raise BadRequest(f'{app} drives its own runs. Give its Orchestrator temporal="HOST:PORT".')
-    replace_setup(loaded, replace(setup, store=db or setup.store, keys=keys or setup.keys))
-    handler = logging.StreamHandler()
-    handler.setFormatter(SafeFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])  # unless the app has its own
     async with loaded:  # first, since it explains a missing temporalio
         from counterfoil.orchestrator.runtime.temporal.fleet import Fleet
 
