@@ -22,7 +22,7 @@ from counterfoil.orchestrator.cli.options import (
     command,
 )
 from counterfoil.orchestrator.cli.output import print_json, say, when
-from counterfoil.orchestrator.cli.sources import application, find_run, log_of, without_agents
+from counterfoil.orchestrator.cli.sources import application, find_run, without_agents
 from counterfoil.orchestrator.errors import BadRequest, Forbidden
 from counterfoil.orchestrator.operations.words import as_text, compact, count, signature
 
@@ -168,7 +168,7 @@ async def _answer(
 ) -> None:
     app = place.app
     async with application(place, write=True) as opened:
-        waiting = await opened.get(await find_run(log_of(opened), run))
+        waiting = await opened.get(await find_run(opened, run))
         if tenant is None:
             tenant = waiting.user.tenant if waiting.user else "default"
         reply = partial(opened.approve, arguments=changes) if approved else opened.reject
@@ -201,7 +201,7 @@ async def revoke(
     from counterfoil.orchestrator.events import AgentEnded
 
     async with without_agents(Place(db, keys, app), write=True) as opened:
-        revoked = await opened.revoke(await find_run(log_of(opened), run), grant, by=_user(by), reason=reason)
+        revoked = await opened.revoke(await find_run(opened, run), grant, by=_user(by), reason=reason)
     agents = {issued.id: issued.agent for issued in revoked.grants}
     for event in revoked.events:
         if isinstance(event, AgentEnded) and event.grant == grant:
@@ -217,7 +217,7 @@ async def cancel(
 ) -> None:
     """End a run, whichever process drives it."""
     async with without_agents(Place(db, keys, app), write=True) as opened:
-        ended = await opened.cancel(await find_run(log_of(opened), run), by=_user(by), reason=reason)
+        ended = await opened.cancel(await find_run(opened, run), by=_user(by), reason=reason)
     say(f"Run {ended.id} {'is' if ended.status == 'cancelled' else 'had already'} {ended.status}.")
     _say_unknown(ended)
 
@@ -238,7 +238,7 @@ async def resume(
         if run is None:
             runs = await opened.recover()
         else:
-            runs = [await opened.resume(await find_run(log_of(opened), run))]
+            runs = [await opened.resume(await find_run(opened, run))]
     for moved in runs:
         elsewhere = ", driven by another process" if moved.status in ("queued", "running") else ""
         say(f"Run {moved.id}: {moved.status}{elsewhere}", "bold")

@@ -10,7 +10,7 @@ from typer import Option
 
 from counterfoil.orchestrator.cli.options import APP, Db, Json, KeyFile, Place, RunId, command
 from counterfoil.orchestrator.cli.output import print_json, say
-from counterfoil.orchestrator.cli.sources import application, find_run, log_of
+from counterfoil.orchestrator.cli.sources import application, find_run
 from counterfoil.orchestrator.operations.words import as_text, count, signature
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ async def fork(
         raise typer.BadParameter("each fork would repeat the run's effects. Add --dry, or leave --times out.")
     forks = []
     async with application(Place(db, keys, app), write=True, itself=True) as opened:
-        original = await opened.get(await find_run(log_of(opened), run))
+        original = await opened.get(await find_run(opened, run))
         for _ in range(times):
             forks.append(forked := await opened.fork(original.id, at=at, prompt=prompt, dry=dry))
             if dry and forked.status == "waiting":

@@ -30,7 +30,7 @@ from counterfoil.orchestrator.cli.options import (
 )
 from counterfoil.orchestrator.cli.output import joined, print_json, print_lines, safe
 from counterfoil.orchestrator.cli.replay import flip_lines
-from counterfoil.orchestrator.cli.sources import application, find_run, log_of
+from counterfoil.orchestrator.cli.sources import application, find_run
 from counterfoil.orchestrator.operations.words import count
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ async def propose(
     filters: dict[str, Any] = {"user": user, "tenant": tenant, "session": session, "agent": agent}
     filters |= {"tool": tool, "status": status, "had": had, "since": since, "until": until}
     async with application(Place(db, keys, app)) as opened:
-        run_ids = [await find_run(log_of(opened), run) for run in runs] if runs else None
+        run_ids = [await find_run(opened, run) for run in runs] if runs else None
         proposal = await opened.propose(run_ids, **filters, window=window, others=others)
     if json:
         print_json({**asdict(proposal), "python": proposal.python})

@@ -121,7 +121,7 @@ async def export(
     or --remove, and it also holds what they would read under that fix.
     """
     async with application(Place(db, keys, app)) as opened:
-        run_id = await find_run(log_of(opened), run)
+        run_id = await find_run(opened, run)
         await opened.export(run_id, output, model=model, add=_tuples(add), remove=_tuples(remove))
         client = (await opened.get(run_id)).client
     shown = f"run {run_id}, a gate of {client}," if client else f"run {run_id}"

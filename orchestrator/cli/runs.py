@@ -67,7 +67,7 @@ async def runs(
     filters: dict[str, Any] = {"user": user, "tenant": tenant, "session": session, "agent": agent}
     filters |= {"tool": tool, "status": status, "had": had, "since": since, "until": until}
     async with application(Place(db, keys)) as app:
-        before = before and await find_run(log_of(app), before)
+        before = before and await find_run(app, before)
         found = await app.runs(**filters, client=client, before=before, limit=limit + 1)
     page = [_run_json(run) for run in found[:limit]]
     if json:

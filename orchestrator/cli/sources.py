@@ -101,10 +101,10 @@ def log_of(app: Orchestrator) -> Log:
     return dispatcher_of(app).log
 
 
-async def find_run(log: Log, prefix: str) -> str:
+async def find_run(app: Orchestrator, prefix: str) -> str:
     from counterfoil.orchestrator.operations.search import run_by_prefix
 
-    return await run_by_prefix(log, prefix)
+    return await run_by_prefix(log_of(app), prefix)
 
 
 @asynccontextmanager
@@ -118,7 +118,7 @@ async def run_or_file(app: Orchestrator, source: str) -> AsyncIterator[str | Pat
         try:
             if not is_file(source):
                 await stack.enter_async_context(app)
-                found = RunId(await find_run(log_of(app), source))
+                found = RunId(await find_run(app, source))
         except (Missing, NotFound):
             if not source.endswith(
                 ".json"
