@@ -29,7 +29,7 @@ from counterfoil.orchestrator.cli.options import (
     span,
 )
 from counterfoil.orchestrator.cli.output import joined, print_json, print_lines, safe
-from counterfoil.orchestrator.cli.replay import flip_lines
+from counterfoil.orchestrator.cli.replay import flip_lines, flips_summary
 from counterfoil.orchestrator.cli.sources import application, find_run
 from counterfoil.orchestrator.operations.words import count
 
@@ -108,9 +108,7 @@ def _report(proposal: Proposal) -> Iterator[Text]:
 
 
 def _flips(result: WhatIf, noun: str) -> Iterator[Text]:
-    unknown = f", {len(result.unknown):,} unknown" if result.unknown else ""
-    judged = f"Judged {count(result.calls, 'call')} in {count(result.runs, noun)}"
-    yield safe(f"{judged}: {len(result.flips):,} would flip{unknown}.", "bold")
+    yield flips_summary(result, noun)
     flips = [*result.flips, *result.unknown]
     for flip in flips[:MOST_FLIPS_LISTED]:
         yield from flip_lines(flip)

@@ -264,9 +264,7 @@ def _report_flips(result: WhatIf, sweep: Sweep | None, *, json: bool) -> bool:
         print_json({**asdict(result), **(_passed_over(sweep) if sweep else {})})
     else:
         print_lines(line for flip in (*result.flips, *result.unknown) for line in flip_lines(flip))
-        unknown = f", {len(result.unknown):,} unknown" if result.unknown else ""
-        judged = f"Judged {count(result.calls, 'call')} in {count(result.runs, 'run')}"
-        say(f"{judged}: {len(result.flips):,} would flip{unknown}.", "bold")
+        print_lines([flips_summary(result, "run")])
         if result.flips:
             say(
                 "Each is judged in its recorded context. What the model would have done next is unknown.",
@@ -274,6 +272,12 @@ def _report_flips(result: WhatIf, sweep: Sweep | None, *, json: bool) -> bool:
             )
         print_lines(_footnotes(sweep) if sweep else ())
     return not (result.flips or result.unknown or (sweep and sweep.damaged))
+
+
+def flips_summary(result: WhatIf, noun: str) -> Text:
+    unknown = f", {len(result.unknown):,} unknown" if result.unknown else ""
+    judged = f"Judged {count(result.calls, 'call')} in {count(result.runs, noun)}"
+    return safe(f"{judged}: {len(result.flips):,} would flip{unknown}.", "bold")
 
 
 def flip_lines(flip: Flip) -> Iterator[Text]:
