@@ -16,14 +16,13 @@ from counterfoil import store as db
 from counterfoil.agents import DefinitionError
 from counterfoil.orchestrator.app import Orchestrator, dispatcher_of, is_open, setup_of
 from counterfoil.orchestrator.errors import Unavailable
-from counterfoil.orchestrator.runtime.host import logger
 from counterfoil.orchestrator.web.addresses import is_loopback, origin_of, secure_url
 from counterfoil.orchestrator.web.callers import Anonymous, Authenticate, Resource
 from counterfoil.orchestrator.web.chat.endpoint import ChatEndpoint
 from counterfoil.orchestrator.web.console.doors import Door, HostDoor
 from counterfoil.orchestrator.web.console.sign_in import ProviderDoor, SignIn
 from counterfoil.orchestrator.web.console.site import Console
-from counterfoil.orchestrator.web.guard import Guard, Guarded
+from counterfoil.orchestrator.web.guard import Guard, Guarded, require_open
 from counterfoil.orchestrator.web.mcp_http import McpEndpoints
 from counterfoil.orchestrator.web.mcp_tools import check_approval_url
 from counterfoil.orchestrator.web.oidc import OIDC
@@ -32,6 +31,9 @@ from counterfoil.orchestrator.web.throttle import Throttle
 METADATA = "/.well-known/oauth-protected-resource"
 HEALTH_SECONDS = 2
 DRAIN_SECONDS = 25
+MAX_BODY_BYTES = 4_000_000
+REQUESTS_PER_MINUTE = 1_200
+MAX_OPEN_REQUESTS = 32
 
 
 def service(
@@ -43,9 +45,9 @@ def service(
     console: SignIn | bool = False,
     origins: Iterable[str] = (),
     approval_url: str | None = None,
-    max_body_bytes: int = 4_000_000,
-    requests_per_minute: int = 1_200,
-    max_open_requests: int = 32,
+    max_body_bytes: int = MAX_BODY_BYTES,
+    requests_per_minute: int = REQUESTS_PER_MINUTE,
+    max_open_requests: int = MAX_OPEN_REQUESTS,
 ) -> ASGIApp:
     """An ASGI application that serves the agents' tools at `/mcp` and `/mcp/NAME`, and a chat at `/chat`.
 
@@ -146,9 +148,7 @@ class Service:
             yield
 
     def _mcp(self) -> McpEndpoints:
-        if not is_open(self._app):
-            logger.error("The service's orchestrator is not open. Open it in your application's lifespan.")
-            raise Unavailable("The service is not running.")
+        require_open(self._app, "service")
         if self._endpoints is None or self._endpoints.dispatcher is not dispatcher_of(self._app):
             most_bytes = self._guard.max_body_bytes
             self._endpoints = McpEndpoints(self._app, self._agents, self._approval_url, most_bytes)

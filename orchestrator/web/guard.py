@@ -2,12 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from counterfoil.orchestrator.app import Orchestrator, is_open
 from counterfoil.orchestrator.errors import CounterfoilError, Forbidden, Unavailable
+from counterfoil.orchestrator.runtime.host import logger
 from counterfoil.orchestrator.web.callers import (
     Anonymous,
     Authenticate,
@@ -73,6 +76,12 @@ class Guarded:
         elif isinstance(error, Unavailable):
             headers["Retry-After"] = "1"
         return JSONResponse({"error": str(error)}, error.status, headers)
+
+
+def require_open(app: Orchestrator, part: Literal["service", "console"]) -> None:
+    if not is_open(app):
+        logger.error("The %s's orchestrator is not open. Open it in your application's lifespan.", part)
+        raise Unavailable("The service is not running.")
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:

@@ -19,12 +19,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from counterfoil import store as db
 from counterfoil.orchestrator.app import Orchestrator, is_open
 from counterfoil.orchestrator.errors import BadRequest, Conflict, CounterfoilError, Forbidden, Unavailable
-from counterfoil.orchestrator.runtime.host import logger, report
+from counterfoil.orchestrator.runtime.host import report
 from counterfoil.orchestrator.web.chat.events import Following
 from counterfoil.orchestrator.web.chat.interrupts import resume
 from counterfoil.orchestrator.web.chat.messages import PICTURES, checked, shown
 from counterfoil.orchestrator.web.chat.threads import Threads
 from counterfoil.orchestrator.web.exchange import lending_token
+from counterfoil.orchestrator.web.guard import require_open
 
 Handler = Callable[[Request, Threads], Awaitable[Response]]
 INPUT = TypeAdapter(ag.RunAgentInput)
@@ -53,9 +54,7 @@ class ChatEndpoint:
 
     async def _serve(self, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        if not is_open(self._app):
-            logger.error("The service's orchestrator is not open. Open it in your application's lifespan.")
-            raise Unavailable("The service is not running.")
+        require_open(self._app, "service")
         if (user := request.state.caller.user) is None:
             raise Forbidden("A thread belongs to a user, and this service has none. Give it Anonymous(user).")
         async with AsyncExitStack() as request.state.afterwards:

@@ -8,6 +8,7 @@ from starlette.routing import Route, Router
 
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator.app import Orchestrator
+from counterfoil.orchestrator.web.asgi import MAX_BODY_BYTES, MAX_OPEN_REQUESTS, REQUESTS_PER_MINUTE
 from counterfoil.orchestrator.web.console.doors import LinkDoor
 from counterfoil.orchestrator.web.console.site import Console
 from counterfoil.orchestrator.web.processes import serve_until_signal
@@ -21,7 +22,7 @@ async def serve_locally(
 ) -> None:
     host, port = listener.getsockname()
     door = LinkDoor(f"http://{host}{'' if port == 80 else f':{port}'}/console", operator)
-    console = Console(app, door, Throttle(requests_per_minute=1_200, max_open_requests=32), 4_000_000)
+    console = Console(app, door, Throttle(REQUESTS_PER_MINUTE, MAX_OPEN_REQUESTS), MAX_BODY_BYTES)
     site = Router([*console.routes(), Route("/", RedirectResponse("/console"))], redirect_slashes=False)
     announce(door.link)
     await serve_until_signal(site, listener, DRAIN_SECONDS)

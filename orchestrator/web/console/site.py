@@ -8,14 +8,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from counterfoil.orchestrator.app import Orchestrator, is_open
-from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, NotFound, Unavailable
-from counterfoil.orchestrator.runtime.host import logger, report
+from counterfoil.orchestrator.app import Orchestrator
+from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, NotFound
+from counterfoil.orchestrator.runtime.host import report
 from counterfoil.orchestrator.web.console import access, approvals, overview, runs
 from counterfoil.orchestrator.web.console.doors import Door
 from counterfoil.orchestrator.web.console.rendering import ASSETS, render
 from counterfoil.orchestrator.web.console.visit import AUDIT, OPERATE, Visit
-from counterfoil.orchestrator.web.guard import read_body
+from counterfoil.orchestrator.web.guard import read_body, require_open
 from counterfoil.orchestrator.web.throttle import Throttle
 from counterfoil.store import StoreError
 
@@ -92,9 +92,7 @@ class Console:
         return response
 
     async def _visit(self, page: Page, request: Request) -> Response:
-        if not is_open(self._app):
-            logger.error("The console's orchestrator is not open. Open it in your application's lifespan.")
-            raise Unavailable("The service is not running.")
+        require_open(self._app, "console")
         user = await self._door.user(request)
         if user is None:
             return self._door.ask_to_sign_in(request)
