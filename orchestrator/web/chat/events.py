@@ -9,6 +9,7 @@ import anyio
 from ag_ui import core as ag
 from pydantic_core import to_jsonable_python
 
+from counterfoil.orchestrator.core.state import ROOT
 from counterfoil.orchestrator.operations.conversations import Said
 from counterfoil.orchestrator.run import Run
 from counterfoil.orchestrator.runtime.updates import Update
@@ -16,7 +17,6 @@ from counterfoil.orchestrator.web.chat.interrupts import interrupts_of
 from counterfoil.orchestrator.web.chat.messages import OUR_MESSAGE, shown
 from counterfoil.orchestrator.web.chat.threads import Threads
 
-FIRST_AGENT = "g1"
 HOLD_SECONDS = 60
 """How long a response waits for someone else's answer. The client then asks, and is authenticated, again."""
 
@@ -86,7 +86,7 @@ class Progress:
         """By tool, since two steps of one name can't be open at once."""
 
     def events(self, update: Update) -> Iterator[ag.BaseEvent]:
-        if update.grant == FIRST_AGENT:
+        if update.grant == ROOT:
             if update.type == "text":
                 yield from self._text(update.text)
             elif update.type == "retry" and self._message_id:

@@ -1,7 +1,5 @@
 """One user's threads with one agent. Whatever a client names is looked up here, among that user's own."""
 
-import hashlib
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,11 +13,12 @@ from counterfoil.orchestrator.app import Orchestrator
 from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden, Gone, NotFound
 from counterfoil.orchestrator.operations.conversations import Said
 from counterfoil.orchestrator.run import Run
+from counterfoil.orchestrator.runtime.recovery import UNFINISHED
 from counterfoil.orchestrator.web.chat import messages
 from counterfoil.orchestrator.web.chat.messages import OUR_MESSAGE, OUR_RUN
+from counterfoil.orchestrator.web.gate_ids import short_hash
 
 PAGE_RUNS = 50
-UNFINISHED = ("queued", "running", "waiting")
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,7 @@ class Threads:
 
     def _run_id(self, thread: str, message_id: str) -> str:
         """Any replica derives the same one, so a message counts once however often it is sent."""
-        named = json.dumps([self.user.tenant, self.user.id, thread, message_id])
-        return OUR_RUN + hashlib.sha256(named.encode()).hexdigest()[:32]
+        return OUR_RUN + short_hash(32, self.user.tenant, self.user.id, thread, message_id)
 
     def _require_unchanged(self, message: ag.UserMessage, said: list[Said]) -> None:
         text = messages.text_of(message.content)
