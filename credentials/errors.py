@@ -11,7 +11,7 @@ class CredentialsError(Exception):
 
 
 class ScopeError(CredentialsError, ValueError):
-    """A constraint or a wish to narrow can't be met. The message is safe to show to a model."""
+    """A constraint or a request to narrow can't be met. The message is safe to show to a model."""
 
     def __init__(self, message: str, reason: ScopeReason = "invalid") -> None:
         super().__init__(message)

@@ -153,7 +153,8 @@ def widening(grant: Grant, parent: Grant) -> str | None:
 def amount(value: object) -> Decimal | None:
     """What an argument's JSON value charges to a total, or None if the call must be denied.
 
-    A negative number earns nothing back. Null and the empty list often mean "all of it", so they deny.
+    A negative number earns nothing back. Null and the empty list are denied, because many APIs read them
+    as "everything".
     """
     charges = []
     for item in value if isinstance(value, list | tuple) else [value]:
@@ -178,12 +179,12 @@ def _meet_all(
             if key not in scope.arguments:
                 continue
             try:
-                wish = fit(scope.arguments[key], kind)
+                asked = fit(scope.arguments[key], kind)
             except ScopeError as error:
                 # By the key as it was given: a tool that is held may still be hidden from the model.
                 raise ScopeError(f"can't constrain {key}: {error}") from None
-            so_far = result.get(name, wish)
-            result[name] = so_far and meet(so_far, wish)
+            so_far = result.get(name, asked)
+            result[name] = so_far and meet(so_far, asked)
     return by_key(result) if all(result.values()) else None
 
 

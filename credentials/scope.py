@@ -1,4 +1,4 @@
-"""A wish to narrow a grant, from a host, an agent's definition or a parent model."""
+"""A request to narrow a grant, from a host, an agent's definition or a parent model."""
 
 from collections.abc import Iterable, Mapping
 from datetime import timedelta

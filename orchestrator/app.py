@@ -626,10 +626,8 @@ class Orchestrator:
         all runs, and `limit` keeps the newest.
         """
         async with self._code() as code:
-            changes, query = (
-                Changes(code, model, add, remove, without),
-                search.Query(user=user, tenant=tenant, since=since),
-            )
+            changes = Changes(code, model, add, remove, without)
+            query = search.Query(user=user, tenant=tenant, since=since)
             if source is not None:
                 return what_if(await self._recording(await self._run_or_path(source)), changes)
             log = self._owner.log

@@ -1,4 +1,4 @@
-"""Reads one file of OpenFGA's modelling language. Whether its names make sense is for `model` to say."""
+"""Reads one file of OpenFGA's modelling language. The compiler checks that its names make sense."""
 
 import re
 from dataclasses import dataclass, field

@@ -120,8 +120,7 @@ async def run_or_file(app: Orchestrator, source: str) -> AsyncIterator[str | Pat
                 await stack.enter_async_context(app)
                 found = RunId(await find_run(app, source))
         except (Missing, NotFound):
-            if not source.endswith(
-                ".json"
-            ):  # or else a file was meant, and reading it says that it is missing
+            # A name that ends in .json is taken for a file, and reading it will say that it is missing.
+            if not source.endswith(".json"):
                 raise
         yield found

@@ -178,9 +178,8 @@ async def _unexpired_requests(
             journal = await Journal.load(log, run_id, trusted=False)
         if journal is None or tenant not in (None, journal.state.tenant):  # the index is not signed
             continue
-        requests = (
-            {} if journal.state.request.dry else open_requests(journal.state)
-        )  # a rehearsal asks nobody
+        # Nobody is asked to approve the calls of a dry fork, since none of them will run.
+        requests = {} if journal.state.request.dry else open_requests(journal.state)
         if journal.head.seq == length:
             demands.note(run, journal, requests.values())
         call_ids = list(journal.state.calls)

@@ -1,9 +1,9 @@
 """One run's calls, put to the judge again in a world with some changes.
 
 The run's events are folded as recorded, except that grants, offers and arguments are derived anew, and each
-input keeps the version of the rules that judged it. Where
-the log lacks something, the retrial assumes whatever would let a call through: a denial is then certain,
-and any other verdict that rests on the assumption is "unknown".
+input keeps the version of the rules that judged it. Where the log lacks something, the retrial assumes
+whatever would let a call through: a denial is then certain, and any other verdict that rests on the
+assumption is "unknown".
 """
 
 from collections.abc import Callable, Iterable, Iterator

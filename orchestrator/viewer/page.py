@@ -123,7 +123,7 @@ def _internals(
 ) -> dict[str, Any]:
     item: dict[str, Any] = {"raw": event.model_dump_json(indent=1, exclude_defaults=True)}
     if isinstance(found, ModelView):
-        item["saw"] = _saw(found, pool) | {"messages": said.spans(found.request.messages)}
+        item["saw"] = _model_view(found, pool) | {"messages": said.spans(found.request.messages)}
     elif isinstance(found, Why):
         item["why"] = _why(found)
     elif isinstance(event, ev.ModelReplied) and agent:
@@ -158,18 +158,18 @@ def _run(state: State, internals: bool) -> dict[str, Any]:
     return run | {"answer": said, "tokens": state.usage.total_tokens}
 
 
-def _saw(saw: ModelView, pool: dict[Any, int]) -> dict[str, Any]:
+def _model_view(view: ModelView, pool: dict[Any, int]) -> dict[str, Any]:
     def pooled(value: Any) -> int:
         return pool.setdefault(value, len(pool))
 
-    request = saw.request
+    request = view.request
     tools = tuple(pooled((tool.name, tool.description, compact(tool.parameters))) for tool in request.tools)
     return {
         "instructions": pooled(request.instructions),
         "schema": pooled(compact(request.output_schema) if request.output_schema else ""),
         "tools": pooled(tools),
-        "hidden": pooled(tuple(map(pooled, saw.hidden))),
-        "missing": saw.missing,
+        "hidden": pooled(tuple(map(pooled, view.hidden))),
+        "missing": view.missing,
     }
 
 

@@ -46,11 +46,8 @@ async def find_runs(visit: Visit) -> Response:
 
 
 async def find_calls(visit: Visit) -> Response:
-    filters, before, verdict = (
-        _filters(visit, "object", "reason"),
-        visit.query("before"),
-        visit.query("verdict"),
-    )
+    filters = _filters(visit, "object", "reason")
+    before, verdict = visit.query("before"), visit.query("verdict")
     if verdict not in (None, "allowed", "denied"):
         raise BadRequest("verdict is allowed or denied.")
     if before and not _CALL_CURSOR.fullmatch(before):
