@@ -225,5 +225,9 @@ def unknown_names(sent: Iterable[str], known: Mapping[str, object]) -> list[str]
     return [f"{name[:100]!r}: No such argument (it takes {takes})" for name in sent if name not in known]
 
 
+def too_deep(max_nesting: int) -> ToolError:
+    return ToolError(f"The arguments may be nested at most {max_nesting} deep.")
+
+
 def bad_arguments(found: list[str]) -> ToolError:
     return ToolError(f"Fix the arguments and call again. {summary(found)}")

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from counterfoil.agents import access
 from counterfoil.agents.access import Approval, Related, Requires
-from counterfoil.agents.arguments import bad_arguments
+from counterfoil.agents.arguments import bad_arguments, too_deep
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import DefinitionError, ToolError, defining
 from counterfoil.agents.results import UNLIMITED, ResultLimits
@@ -98,14 +98,13 @@ class Tool:
         """The values that are checked, logged and run on."""
         if not isinstance(arguments, dict):
             raise ToolError("Send the arguments as one JSON object, with each under its name.")
-        # A list or an object that was sent as text was not counted when the arguments were parsed.
-        too_deep = ToolError(f"The arguments may be nested at most {max_nesting} deep.")
         try:
             frozen = self.coerce(arguments)
         except RecursionError:
-            raise too_deep from None
+            raise too_deep(max_nesting) from None
+        # A list or an object that was sent as text was not counted when the arguments were parsed.
         if nests_deeper(frozen, max_nesting):
-            raise too_deep
+            raise too_deep(max_nesting)
         for related in self.requires:
             for name in template_fields(related.object):
                 if is_blank(frozen.get(name)):

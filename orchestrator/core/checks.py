@@ -21,7 +21,7 @@ from counterfoil.orchestrator.events import Lookups, Target
 
 TRIAL_PERMISSION = "counterfoil:trial"
 NO_USER = Refusal("permission", "the run has no user")
-_NO_ANSWERS = Answers()
+NO_ANSWERS = Answers()
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class Case:
     name: str
     """Of the tool."""
     call: CallState | None = None
-    answers: Answers = _NO_ANSWERS
+    answers: Answers = NO_ANSWERS
     questions: list[Question] = field(default_factory=list)
     """Those that the checks have put to the graph."""
     child_grant: Grant | None = None

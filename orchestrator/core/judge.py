@@ -21,38 +21,44 @@ class Verdict(NamedTuple):
     trace: Trace
 
 
+_ON_OPENING: Rule[Case] = (("offer", offers.was_offered), ("size", checks.small_enough))
+_EVERY_CALL: Rule[Case] = (
+    *_ON_OPENING,
+    ("arguments", checks.arguments_readable),
+    ("token", checks.token_valid),
+    ("host", checks.host_answered),
+    ("agents", checks.agents_allowed),
+)
+_DELEGATION: Rule[Case] = (
+    *_EVERY_CALL,
+    ("sub_agent", offers.sub_agent_allowed),
+    ("room", delegation.room_for_agent),
+    ("scope", delegation.narrows_parent),
+)
+_QUESTION: Rule[Case] = (*_EVERY_CALL, ("asks", questions.may_ask))
+_TOOL_CALL: Rule[Case] = (
+    *_EVERY_CALL,
+    ("tool", checks.tool_exists),
+    ("permission", checks.permission_held),
+    ("scope", checks.tool_granted),
+    ("constraint", checks.within_constraints),
+    ("budget", checks.within_budgets),
+    ("trial", checks.fit_for_trial),
+    ("relation", checks.user_related),
+    ("quota", quotas.within_quotas),
+)
+
+
 def judge(state: State, call: CallState, facts: Facts, answers: Answers | None = None) -> Verdict:
     """Judge a call as it opens, before any user code sees it, and again with `answers` before each start."""
-    case = Case(state, facts, call.agent, call.tool, call, answers or Answers())
+    case = Case(state, facts, call.agent, call.tool, call, answers or checks.NO_ANSWERS)
     is_question = questions.is_question(facts.catalogue, call.tool)
-    on_opening: Rule[Case] = [("offer", offers.was_offered), ("size", checks.small_enough)]
-    rule = [
-        *on_opening,
-        ("arguments", checks.arguments_readable),
-        ("token", checks.token_valid),
-        ("host", checks.host_answered),
-        ("agents", checks.agents_allowed),
-    ]
+    rule = _TOOL_CALL
     if call.tool == DELEGATE:
-        rule += [
-            ("sub_agent", offers.sub_agent_allowed),
-            ("room", delegation.room_for_agent),
-            ("scope", delegation.narrows_parent),
-        ]
+        rule = _DELEGATION
     elif is_question:
-        rule += [("asks", questions.may_ask)]
-    else:
-        rule += [
-            ("tool", checks.tool_exists),
-            ("permission", checks.permission_held),
-            ("scope", checks.tool_granted),
-            ("constraint", checks.within_constraints),
-            ("budget", checks.within_budgets),
-            ("trial", checks.fit_for_trial),
-            ("relation", checks.user_related),
-            ("quota", quotas.within_quotas),
-        ]
-    start, stop = (0, len(on_opening)) if answers is None else (len(on_opening), None)
+        rule = _QUESTION
+    start, stop = (0, len(_ON_OPENING)) if answers is None else (len(_ON_OPENING), None)
     trace = apply(rule, case, case.questions, start, stop)
     if trace.refusal:
         return Verdict(deny(state, call, trace.refusal, facts), trace)

@@ -34,22 +34,25 @@ Rule = Sequence[tuple[str, Callable[[T], Refusal | None]]]
 
 
 class Trace(NamedTuple):
-    names: list[str]
-    """Of all the checks of the rule."""
+    rule: Rule[Any]
     passed: int
-    """How many of them passed. If there is a refusal, it is the next one's. The rest were not reached."""
+    """How many of its checks passed. A refusal is the next one's, and the rest were not reached."""
     refusal: Refusal | None
     questions: list[Question]
+
+    @property
+    def names(self) -> list[str]:
+        """Of all the checks of the rule."""
+        return [name for name, _ in self.rule]
 
 
 def apply(
     rule: Rule[T], case: T, questions: list[Question], start: int = 0, stop: int | None = None
 ) -> Trace:
     """Make the checks from `start` up to `stop`. Those before `start` have passed already."""
-    names = [name for name, _ in rule]
     passed = start
     for _, check in rule[start:stop]:
         if refusal := check(case):
-            return Trace(names, passed, refusal, questions)
+            return Trace(rule, passed, refusal, questions)
         passed += 1
-    return Trace(names, passed, None, questions)
+    return Trace(rule, passed, None, questions)

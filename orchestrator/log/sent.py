@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from counterfoil.agents.arguments import bad_arguments, problems
+from counterfoil.agents.arguments import bad_arguments, problems, too_deep
 from counterfoil.agents.errors import ToolError
 from counterfoil.agents.leniency import forgive, read_json
 from counterfoil.agents.places import Place
@@ -28,11 +28,10 @@ _DELEGATION = Place(
 
 
 def parse(raw: str, max_nesting: int) -> dict[str, Any]:
-    too_deep = ToolError(f"The arguments may be nested at most {max_nesting} deep.")
     try:
         sent = read_json(raw) if raw.strip() else None
     except RecursionError:
-        raise too_deep from None
+        raise too_deep(max_nesting) from None
     except ValueError as error:
         raise ToolError(f"The arguments are not valid JSON ({error}). Send one JSON object.") from None
     sent = forgive(sent, _ANY_ARGUMENTS)
@@ -41,7 +40,7 @@ def parse(raw: str, max_nesting: int) -> dict[str, Any]:
     if not isinstance(sent, dict):
         raise ToolError("Send the arguments as one JSON object, with each under its name.")
     if nests_deeper(sent, max_nesting):
-        raise too_deep
+        raise too_deep(max_nesting)
     return sent
 
 

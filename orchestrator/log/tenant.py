@@ -25,7 +25,7 @@ class Tenant:
         self._streams, self._name, self._now, self._turns = streams, name, now, turns
         self.graph = Follower(streams, name, turns, keeps_past=False)
         """The newest revision alone. The others are in `past`."""
-        self.looks = self._finished_look = 0
+        self.reads = self._finished_read = 0
         """How many reads of the stream's head have begun, and the latest of them to have finished."""
 
     @property
@@ -50,15 +50,15 @@ class Tenant:
     async def refresh(self, *, trusted: bool = True, after: int | None = None) -> int:
         """Catch up with every write that has returned, in any process. Gives the revision.
 
-        `after` is `looks` as it stood at the moment that matters. A look that began later serves as well.
+        `after` is `reads` as it stood at the moment that matters. A read that began later serves as well.
         """
-        if after is not None and after < self._finished_look and self.graph.is_open(trusted=True):
+        if after is not None and after < self._finished_read and self.graph.is_open(trusted=True):
             return self.graph.revision
-        self.looks += 1
-        look = self.looks
+        self.reads += 1
+        this_read = self.reads
         await self.graph.refresh(trusted=trusted)
         if trusted:
-            self._finished_look = max(self._finished_look, look)
+            self._finished_read = max(self._finished_read, this_read)
             # A faulty snapshot is left until the next write, so that `verify` can still report it.
             if self.graph.newly_opened and not self.graph.snapshot_is_faulty:
                 await self._save_snapshot_if_due()

@@ -49,11 +49,12 @@ class Calling:
         return self._threads.slot(call.tool) if tool and tool.blocking else nullcontext()
 
     async def prepare(self, state: State, call: CallState) -> ev.CallPrepared:
-        draft = ev.CallPrepared(call=call.id)
         if call.arguments is None:
             draft = await in_thread_if_large(len(call.raw), partial(self._freeze, state, call))
             if draft.arguments is None:
                 return draft
+        else:
+            draft = ev.CallPrepared(call=call.id)
         arguments = call.arguments if draft.arguments is None else draft.arguments
         answers = await asking.about_call(self._services, self._catalogue, state, call, arguments or {})
         return storable(draft.model_copy(update=answers), self._redact) if answers else draft

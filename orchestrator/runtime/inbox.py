@@ -22,6 +22,11 @@ class Draft(NamedTuple):
     job: Job | None = None
 
 
+def _results_first(draft: Draft) -> bool:
+    """One that is in hand must not be given up on by what comes next to it."""
+    return not isinstance(draft.event, ev.CallReturned)
+
+
 class Tenure:
     """One driver's hold on a run. It begins when the driver has saved its fence."""
 
@@ -47,13 +52,14 @@ class Inbox:
     def __init__(self, journal: Journal, tenure: Tenure, wallet: Wallet) -> None:
         self._journal, self._tenure, self._wallet = journal, tenure, wallet
         self._drafts: list[Draft] = []
-        self._stale = False
+        self._stale = self._checks_just_started = False
         self._graph_reads: int | None = None
         """How many reads of the graph's head had begun when the newest input arrived."""
 
     def post(self, event: ev.Input, job: Job | None = None) -> None:
         self._drafts.append(Draft(event, job))
-        self._graph_reads = self._journal.tenant.looks
+        if not (self._checks_just_started and isinstance(event, ev.CallPrepared)):
+            self._graph_reads = self._journal.tenant.reads
 
     def mark_stale(self) -> None:
         """Someone else may have appended, or a deadline may have passed."""
@@ -114,10 +120,7 @@ class Inbox:
             due = len(self._drafts)
             await journal.read_quotas(draft.event for draft in self._drafts)
             revision = await journal.tenant.refresh(after=self._graph_reads if due else None)
-            # Results first: one that is in hand must not be given up on by what comes next to it.
-            drafts = sorted(
-                self._drafts[:due], key=lambda draft: not isinstance(draft.event, ev.CallReturned)
-            )
+            drafts = sorted(self._drafts[:due], key=_results_first)
             del self._drafts[:due]
             for position, draft in enumerate(drafts):
                 if journal.unsaved_bytes > COMMIT_BYTES:
@@ -128,7 +131,19 @@ class Inbox:
             if self._tokens_due():
                 self._feed_tokens(journal.now(), revision)
             if start_checks():
-                await asyncio.sleep(0)  # a check that waits for nothing shares its reply's commit
+                await self._let_checks_run()
+
+    async def _let_checks_run(self) -> None:
+        """One that waits for nothing shares its reply's commit.
+
+        It counts as having arrived as it starts, so that runs which start checks together read the graph's
+        head once between them.
+        """
+        self._graph_reads, self._checks_just_started = self._journal.tenant.reads, True
+        try:
+            await asyncio.sleep(0)
+        finally:
+            self._checks_just_started = False
 
     def _feed(self, draft: Draft, revision: int) -> None:
         journal, event = self._journal, draft.event

@@ -68,16 +68,15 @@ class Jobs:
         new = [job for job in state.jobs if job not in self._tasks and kind in (None, job.kind)]
         new = list(filter(only, new)) if only else new
         for job in new:
-            work = {"think": self._think, "wait": self._wait, "check": self._check, "call": self._call}
-            self._spawn(job, work[job.kind], job, state)
+            self._spawn(job, _WORK[job.kind], self, job, state)
         return bool(new)
 
     def run_allowed_calls(self, but: Container[Job | None] = ()) -> None:
         """Only once the decisions that allow them are saved."""
-        calls, checked = self._journal.state.calls, [job for job in self._awaiting_verdict if job not in but]
-        for job in [job for job in checked if calls[job.subject].phase == "running"]:
-            self.executing[job] = calls[job.subject]
-            self._awaiting_verdict.pop(job).set_result(calls[job.subject])
+        for job in list(self._awaiting_verdict):
+            if job not in but and (call := self._journal.state.calls[job.subject]).phase == "running":
+                self.executing[job] = call
+                self._awaiting_verdict.pop(job).set_result(call)
 
     def cancel(self, keep: Callable[[Job], bool]) -> None:
         for job in [job for job in self._tasks if job is None or not keep(job)]:
@@ -146,3 +145,6 @@ class Jobs:
             call = await allowed  # if it is not allowed, this task is cancelled here
             running = self.calling.execute(self._journal.state, call)
             return await (spans.execute_tool(call, running) if spans else running)
+
+
+_WORK = {"think": Jobs._think, "wait": Jobs._wait, "check": Jobs._check, "call": Jobs._call}

@@ -32,10 +32,11 @@ class Wallet:
 
     def note_saved(self) -> None:
         """The journal has committed all that it was given."""
-        for id in [id for id in self._unsaved if id in self._journal.state.tokens]:
-            del self._unsaved[id]
-            if saved := self._awaited.pop(id, None):
-                saved.set()
+        for id in list(self._unsaved):
+            if id in self._journal.state.tokens:
+                del self._unsaved[id]
+                if saved := self._awaited.pop(id, None):
+                    saved.set()
 
     def note_endings(self, state: State) -> None:
         """Take word of a revocation from a newer state than the driver has read."""
