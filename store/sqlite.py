@@ -3,8 +3,8 @@
 import asyncio
 import sqlite3
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count, repeat
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -17,6 +17,7 @@ from counterfoil.store.locks import FileLocks
 from counterfoil.store.records import EMPTY, Head, Page
 from counterfoil.store.sqlite_file import ReadOnlyConnection, explain, transaction
 from counterfoil.store.sqlite_reader import Reader
+from counterfoil.store.sqlite_writer import WriterThread
 
 T = TypeVar("T")
 
@@ -57,8 +58,9 @@ class SQLite:
     def __init__(self, path: Path | None, location: str, *, read_only: bool, timeout: float) -> None:
         self.id = ""
         self._path, self._location, self._read_only, self._timeout = path, location, read_only, timeout
-        self._write_thread = ThreadPoolExecutor(1, "counterfoil-write")
-        self._last_write: Future[Any] | None = None
+        self._write_thread = WriterThread()
+        self._wal = Path(f"{path}-wal")
+        self._own_rows = range(0)  # the ordinals of the last events that this handle wrote, with none between
         self._writer: sqlite3.Connection
         self._has_writer = False
         self._reader = Reader(path, timeout) if path else None  # memory has only the writer's connection
@@ -92,8 +94,8 @@ class SQLite:
                 await self._reader.close()
         finally:
             done = self._write_thread.submit(self._disconnect)
-            self._write_thread.shutdown(wait=False)
-        await asyncio.shield(asyncio.wrap_future(done))
+            self._write_thread.stop()
+        await done
 
     def _disconnect(self) -> None:
         if self._on_loop:
@@ -129,7 +131,7 @@ class SQLite:
     def _idle(self) -> bool:
         if self._closed or self._other_queries or (self._reader and not self._reader.idle):
             return False
-        if self._last_write and not self._last_write.done():
+        if not self._write_thread.idle:
             return False
         return not (self._has_writer and self._writer.in_transaction)
 
@@ -144,17 +146,18 @@ class SQLite:
 
     async def _write(self, job: Callable[..., T], *arguments: object) -> T:
         with self._explained():
-            done = self._write_thread.submit(job, *arguments)
-            self._last_write = done
-            return await asyncio.wrap_future(done)
+            return await self._write_thread.submit(partial(job, *arguments))
 
     async def commit(self, calls: list[Call]) -> list[StoreError | None]:
         return await self._write(self._commit, calls)
 
     def _commit(self, calls: list[Call]) -> list[StoreError | None]:
-        if self._path:
-            sqlite_file.checkpoint_if_due(self._writer, self._path, self._timeout)
-        return _commit(self._writer, calls)
+        if self._path and sqlite_file.is_full(self._wal):
+            sqlite_file.checkpoint(self._writer, self._path, self._timeout)
+        outcomes, rows = _commit(self._writer, calls)
+        follows_own = rows.start == self._own_rows.stop
+        self._own_rows = range(self._own_rows.start, rows.stop) if follows_own else rows
+        return outcomes
 
     async def fetch(self, query: str, parameters: Sequence[object] = ()) -> Rows:
         if self._reader is None:
@@ -198,7 +201,9 @@ class SQLite:
         while self._path:  # nobody else can write to memory
             with suppress(StoreError):  # waiters meet it when their heads are read
                 last = await self._look_up(_LAST_EVENT)
-                if last != seen:
+                if self._are_own(seen, last):
+                    seen = last  # the store gives the hints for those itself
+                elif last != seen:
                     rows = await self.fetch(_EVENTS_FROM, (seen[0][0],)) if seen else []
                     if seen and rows[:1] == seen:
                         hint({name for _, _, name in rows[1:] if name})
@@ -207,6 +212,12 @@ class SQLite:
                         hint(None)
                         seen = last
             await asyncio.sleep(POLL_SECONDS)
+
+    def _are_own(self, seen: Rows, last: Rows) -> bool:
+        """Whether there are new events, and this handle wrote them all."""
+        if not seen or not last or last[0][0] <= seen[0][0]:
+            return False
+        return seen[0][0] + 1 in self._own_rows and last[0][0] in self._own_rows
 
     async def try_lock(self, key: int) -> bool:
         if self._file_locks:
@@ -224,6 +235,7 @@ class SQLite:
         self._memory_locks.discard(key)
 
     async def scrub(self) -> None:
+        self._own_rows = range(0)  # the rows may get new numbers
         if not await self._write(_scrub, self._writer):
             raise StoreError(
                 f"Another connection is reading {self._location}, so deleted bytes may remain in it or in "
@@ -267,7 +279,7 @@ class SQLite:
             await self._write(self._end_load, id)
         finally:
             if not self._closed:  # not awaited, so a cancelled task can't skip it
-                self._last_write = self._write_thread.submit(self._writer.rollback)
+                self._write_thread.submit(self._writer.rollback)
 
     def _begin_load(self, id: str) -> None:
         self._writer.execute("BEGIN IMMEDIATE")
@@ -296,11 +308,15 @@ def _marks(number: int) -> str:
     return f"({'?,' * (number - 1)}?)"
 
 
-def _insert(db: sqlite3.Connection, table: str, rows: Rows, clause: str = "") -> None:
+def _insert(db: sqlite3.Connection, table: str, rows: Rows, clause: str = "") -> int:
+    """Gives the last row's ordinal, if the table has those."""
+    last = None
     for batch in _batches(rows):
         marks = ",".join([_marks(len(batch[0]))] * len(batch))
         values = [value for row in batch for value in row]
-        db.execute(f"INSERT INTO {table} ({_COLUMNS_WITH_ORDINAL[table]}) VALUES {marks} {clause}", values)
+        insert = f"INSERT INTO {table} ({_COLUMNS_WITH_ORDINAL[table]}) VALUES {marks} {clause}"
+        last = db.execute(insert, values).lastrowid
+    return last or 0
 
 
 def _streams(db: sqlite3.Connection, names: list[str]) -> dict[str, Stream]:
@@ -313,7 +329,8 @@ def _streams(db: sqlite3.Connection, names: list[str]) -> dict[str, Stream]:
     }
 
 
-def _commit(db: sqlite3.Connection, calls: list[Call]) -> list[StoreError | None]:
+def _commit(db: sqlite3.Connection, calls: list[Call]) -> tuple[list[StoreError | None], range]:
+    """Gives how each call fared, and the ordinals of the new events."""
     names = names_in(calls)
     with transaction(db, "IMMEDIATE"):
         stored = _streams(db, names)
@@ -324,13 +341,14 @@ def _commit(db: sqlite3.Connection, calls: list[Call]) -> list[StoreError | None
         added, wiped = new_rows(changed), [stream.id for stream in changed if stream.wiped]
         # Left to itself, SQLite would use a deleted last row's ordinal again, behind a feed's reader.
         ordinals = count(db.execute(_LAST_ORDINAL).fetchone()[0] + 1) if wiped else repeat(None)
-        added[_EVENTS] = [(*row, next(ordinals)) for row in added[_EVENTS]]
+        events = [(*row, next(ordinals)) for row in added.pop(_EVENTS)]
         for id in wiped:
             for table in schema.CONTENT_TABLES:
                 db.execute(f"DELETE FROM {table} WHERE stream = ?", (id,))
+        end = _insert(db, _EVENTS, events) + 1
         for table, rows in added.items():
             _insert(db, table, rows, schema.ON_CONFLICT.get(table, ""))
-    return outcomes
+    return outcomes, range(end - len(events), end)
 
 
 def _save_streams(db: sqlite3.Connection, streams: list[Stream]) -> None:

@@ -144,7 +144,7 @@ def open_writer(path: Path | None, location: str, timeout: float) -> sqlite3.Con
     db = connect(path, "mode=rw", timeout)
     try:
         _make_durable(db)
-        db.execute("PRAGMA wal_autocheckpoint=0")  # see `checkpoint_if_due`
+        db.execute("PRAGMA wal_autocheckpoint=0")  # see `checkpoint`
         db.execute(f"PRAGMA journal_size_limit={WAL_BYTES}")
         _enter_wal(db, timeout)
         _migrate(db, location)
@@ -159,18 +159,23 @@ def _make_durable(db: sqlite3.Connection) -> None:
     db.execute("PRAGMA fullfsync=ON")  # without it, macOS leaves a commit in the drive's cache
 
 
-def checkpoint_if_due(writer: sqlite3.Connection, path: Path, timeout: float) -> None:
-    """Fold a full WAL into the file, while holding the write lock.
+def is_full(wal: Path) -> bool:
+    try:
+        return wal.stat().st_size > WAL_BYTES
+    except FileNotFoundError:
+        return False
+
+
+def checkpoint(writer: sqlite3.Connection, path: Path, timeout: float) -> None:
+    """Fold the WAL into the file, while holding the write lock.
 
     SQLite's automatic checkpoints don't hold it. Up to 3.51.2, one that starts just as another connection
     commits can corrupt the file: the "WAL-reset bug" of https://sqlite.org/wal.html.
     """
-    wal = _stamp(Path(f"{path}-wal"))
-    if wal and wal[0] > WAL_BYTES:
-        # A connection can't checkpoint inside its own transaction, so a second one does.
-        with transaction(writer, "IMMEDIATE"), closing(connect(path, "mode=rw", timeout)) as db:
-            _make_durable(db)
-            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+    # A connection can't checkpoint inside its own transaction, so a second one does.
+    with transaction(writer, "IMMEDIATE"), closing(connect(path, "mode=rw", timeout)) as db:
+        _make_durable(db)
+        db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
 
 def _enter_wal(db: sqlite3.Connection, timeout: float) -> None:

@@ -157,6 +157,8 @@ def _receive(
 ) -> None:
     if isinstance(outcome, Exception):
         failures.append(outcome)
+        wake.set()
     else:
         inbox.post(outcome, job)
-    wake.set()
+        if not inbox.about_to_decide:
+            wake.set()

@@ -52,13 +52,15 @@ class Inbox:
     def __init__(self, journal: Journal, tenure: Tenure, wallet: Wallet) -> None:
         self._journal, self._tenure, self._wallet = journal, tenure, wallet
         self._drafts: list[Draft] = []
-        self._stale = self._checks_just_started = False
+        self._stale = False
+        self.about_to_decide = False
+        """It has paused only so that the checks which it has just started can run."""
         self._graph_reads: int | None = None
         """How many reads of the graph's head had begun when the newest input arrived."""
 
     def post(self, event: ev.Input, job: Job | None = None) -> None:
         self._drafts.append(Draft(event, job))
-        if not (self._checks_just_started and isinstance(event, ev.CallPrepared)):
+        if not (self.about_to_decide and isinstance(event, ev.CallPrepared)):
             self._graph_reads = self._journal.tenant.reads
 
     def mark_stale(self) -> None:
@@ -139,11 +141,11 @@ class Inbox:
         It counts as having arrived as it starts, so that runs which start checks together read the graph's
         head once between them.
         """
-        self._graph_reads, self._checks_just_started = self._journal.tenant.reads, True
+        self._graph_reads, self.about_to_decide = self._journal.tenant.reads, True
         try:
             await asyncio.sleep(0)
         finally:
-            self._checks_just_started = False
+            self.about_to_decide = False
 
     def _feed(self, draft: Draft, revision: int) -> None:
         journal, event = self._journal, draft.event
