@@ -24,6 +24,8 @@ SHRINK_ALLOWANCE = 10
 _ITEM_BYTES = len("0, ")
 _STEPS_BETWEEN_PAUSES = 1_000
 
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
+
 
 class TooLarge(Exception):
     """The message completes "The result could not be returned: ...". `limit` names the field of Limits."""
@@ -46,7 +48,7 @@ class ResultLimits:
     def check_json(self, result: Any) -> None:
         if nests_deeper(result, self.max_nesting):
             raise TooLarge(f"it is nested more than {self.max_nesting} deep", "max_nesting")
-        if len(json.dumps(result, ensure_ascii=False).encode(errors="replace")) > self.max_bytes:
+        if len(_as_json(result).encode(errors="replace")) > self.max_bytes:
             raise self.too_many_bytes()
 
     def check_files(self, count: int, size_bytes: int) -> None:

@@ -95,6 +95,8 @@ class Spending(Stored):
     def __add__(self, other: "Spending") -> "Spending":
         if self is NOTHING:
             return other
+        if other is NOTHING:
+            return self
         totals = dict(self.totals)
         for name, amount in other.totals.items():
             totals[name] = add(totals.get(name, Decimal(0)), amount)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from counterfoil.store.errors import Conflict, StoreError
-from counterfoil.store.records import EMPTY, Append, Head, Sealer, chain, label_digest
+from counterfoil.store.records import EMPTY, Append, Head, Sealer, label_digest, next_hash
 
 MAX_NAME_BYTES = 1024
 MAX_CALL_BYTES = 256 * 2**20
@@ -75,14 +75,14 @@ def _write(append: Append, replaces: bool) -> Write:
     seal, sealer = (None, seal) if callable(seal) else (seal, None)
     if not isinstance(seal, bytes | None) or not isinstance(state, str | None):
         raise TypeError("A seal must be bytes, a function or None, and a state text or None.")
-    head = EMPTY if replaces else after
+    seq, hash = EMPTY if replaces else after
     events, event_labels = [], []
     for body, entry_labels in entries:
-        head = chain(head, body)
-        events.append((head.seq, bytes(body), head.hash))
+        seq, hash = seq + 1, next_hash(hash, body)
+        events.append((seq, bytes(body), hash))
         if entry_labels:
-            event_labels += [(head.seq, digest) for digest in {*map(label_digest, entry_labels)}]
-    digests = {*map(label_digest, labels)}
+            event_labels += [(seq, digest) for digest in {*map(label_digest, entry_labels)}]
+    head, digests = Head(seq, hash), {*map(label_digest, labels)}
     return Write(stream, after, head, float(at), seal, state, replaces, events, event_labels, digests, sealer)
 
 

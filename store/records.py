@@ -19,9 +19,13 @@ EMPTY = Head(0, bytes(32))
 
 def chain(head: Head, body: bytes) -> Head:
     """The head that a stream has once `body` follows `head`."""
-    digest = sha256(head.hash)
+    return Head(head.seq + 1, next_hash(head.hash, body))
+
+
+def next_hash(previous: bytes, body: bytes) -> bytes:
+    digest = sha256(previous)
     digest.update(body)
-    return Head(head.seq + 1, digest.digest())
+    return digest.digest()
 
 
 def label_digest(label: Label) -> bytes:

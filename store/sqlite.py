@@ -4,7 +4,7 @@ import asyncio
 import sqlite3
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import count, repeat
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -308,14 +308,19 @@ def _marks(number: int) -> str:
     return f"({'?,' * (number - 1)}?)"
 
 
+@cache
+def _insert_statement(table: str, rows: int, clause: str) -> str:
+    columns = _COLUMNS_WITH_ORDINAL[table]
+    marks = ",".join([_marks(len(columns.split(",")))] * rows)
+    return f"INSERT INTO {table} ({columns}) VALUES {marks} {clause}"
+
+
 def _insert(db: sqlite3.Connection, table: str, rows: Rows, clause: str = "") -> int:
     """Gives the last row's ordinal, if the table has those."""
     last = None
     for batch in _batches(rows):
-        marks = ",".join([_marks(len(batch[0]))] * len(batch))
         values = [value for row in batch for value in row]
-        insert = f"INSERT INTO {table} ({_COLUMNS_WITH_ORDINAL[table]}) VALUES {marks} {clause}"
-        last = db.execute(insert, values).lastrowid
+        last = db.execute(_insert_statement(table, len(batch), clause), values).lastrowid
     return last or 0
 
 

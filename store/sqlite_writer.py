@@ -44,6 +44,7 @@ def _serve(jobs: Jobs, unfinished: "set[asyncio.Future[Any]]") -> None:
 
 
 def _do(job: Callable[[], T], outcome: "asyncio.Future[T]", unfinished: "set[asyncio.Future[Any]]") -> None:
+    settle: Callable[[Any], None]
     result: Any
     try:
         settle, result = outcome.set_result, job()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from counterfoil.agents.specs import DELEGATE, ApprovalSpec
 from counterfoil.credentials import Principal
+from counterfoil.credentials.principal import same_user
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core import checks, delegation, offers, questions, quotas
 from counterfoil.orchestrator.core.checks import Case
@@ -146,7 +147,6 @@ def _edit_refusal(state: State, call: CallState, edit: ev.Edit, facts: Facts) ->
 
 def judge_answerer(state: State, answer: ev.QuestionAnswered) -> Refusal | None:
     """An answer counts as the user's own words, so nobody else may give it."""
-    user, by = state.request.user, answer.by
-    if user and (by.id, by.tenant) == (user.id, user.tenant):
+    if same_user(state.request.user, answer.by):
         return None
     return Refusal("other_user", "only the run's own user can answer its questions")

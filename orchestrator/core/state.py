@@ -10,6 +10,7 @@ from pydantic_core import from_json
 
 from counterfoil.agents.messages import CallMade, Message, Usage
 from counterfoil.credentials import Claims, Grant, Principal
+from counterfoil.credentials.principal import tenant_of
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.rules import Rules
 from counterfoil.orchestrator.quota import Spending
@@ -236,7 +237,7 @@ class State:
 
     @property
     def tenant(self) -> str:
-        return self.request.user.tenant if self.request.user else "default"
+        return tenant_of(self.request.user)
 
     def holds(self, permission: str) -> bool:
         if permission in self.withheld and self.rules.withholds_from_wildcard:

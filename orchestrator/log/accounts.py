@@ -53,6 +53,7 @@ class Account:
     def __init__(self, streams: Streams, name: str, quota: Quota) -> None:
         self.name, self._reading = name, asyncio.Lock()
         self._streams, self._head = streams, db.EMPTY
+        self._finished_read = 0
         self._window = quota.window.total_seconds() if quota.window else None
         self._charges: deque[Charge] = deque()
         self._total = NOTHING
@@ -70,8 +71,14 @@ class Account:
     def _has_lapsed(self, charge: Charge, now: float) -> bool:
         return self._window is not None and charge[0] + self._window <= now
 
-    async def refresh(self, *, trusted: bool = True) -> None:
-        """Catch up with every charge that has been committed, in any process."""
+    async def refresh(self, *, trusted: bool = True, after: int | None = None) -> None:
+        """Catch up with every charge that has been committed, in any process.
+
+        `after` is `Streams.head_reads` as it stood at the moment that matters.
+        """
+        if after is not None and after < self._finished_read:
+            return
+        this_read = self._streams.head_reads = self._streams.head_reads + 1
         known = self._head
         newest = await self._streams.store.head(self.name)
         if newest.seq <= known.seq and newest != known:
@@ -81,6 +88,8 @@ class Account:
         while self._head.seq < newest.seq:
             async with self._reading:  # so that the runs of a process share one read
                 await self._read_up_to(newest.seq, trusted=trusted)
+        if trusted:
+            self._finished_read = max(self._finished_read, this_read)
 
     async def _read_up_to(self, seq: int, *, trusted: bool) -> None:
         known, last_summary = self._head, seq - seq % SUMMARY_EVERY
@@ -111,7 +120,10 @@ class Account:
             self._total += event.cost
         self._head = head
         while self._drafts and self._drafts[0].append.after != head:  # it has landed, or now never will
-            self.drafted -= self._drafts.popleft().event.cost
+            self._uncount(self._drafts.popleft())
+
+    def _uncount(self, draft: Draft) -> None:
+        self.drafted = self.drafted - draft.event.cost if self._drafts else NOTHING
 
     def draft(self, cost: Spending, now: float) -> Draft:
         """It has to be given to the store before any other is drafted, and then to `settle`."""
@@ -133,7 +145,7 @@ class Account:
         if landed:
             self._take_drafts_up_to(draft)
         while draft in self._drafts:
-            self.drafted -= self._drafts.pop().event.cost
+            self._uncount(self._drafts.pop())
         draft.settled.set()
 
     def _take_drafts_up_to(self, last: Draft) -> None:
@@ -186,9 +198,9 @@ class Bill:
             self._accounts[quota.counter] = self._all_accounts.of(quota, self._user)
         return self._accounts[quota.counter]
 
-    async def refresh(self, catalogue: Catalogue) -> None:
+    async def refresh(self, catalogue: Catalogue, after: int | None) -> None:
         for sharing in catalogue.shared_quotas.values():
-            await self._account(sharing[0]).refresh()
+            await self._account(sharing[0]).refresh(after=after)
 
     def spending(self, catalogue: Catalogue, now: float) -> dict[str, Spending]:
         """By counter, with what is not saved yet."""

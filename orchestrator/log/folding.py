@@ -48,7 +48,7 @@ def replaced_revision(tenant: str, revision: int) -> str:
     return f"revision {revision} of {stream} is not the one that it read: that stream was put back"
 
 
-async def in_thread_if_large(size: int, work: Callable[[], T]) -> T:
+async def in_thread_if_over_a_page(size: int, work: Callable[[], T]) -> T:
     """For hashing, compressing and joining bytes, all of which let go of the GIL."""
     return (
         await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
@@ -61,7 +61,7 @@ async def check_large_chain(stream: str, records: list[db.Record], head: db.Head
     """`check_chain`, where one event may be too large to hash on the event loop."""
     for record in records:
         await pacer.pause()
-        extended = await in_thread_if_large(len(record.body), partial(db.chain, head, record.body))
+        extended = await in_thread_if_over_a_page(len(record.body), partial(db.chain, head, record.body))
         if extended != (record.seq, record.hash):
             await check_chain(stream, [record], head)  # which says what is wrong
         head = extended

@@ -131,12 +131,12 @@ class Journal:
         """A run's time never goes back, whatever the clocks of the processes that write to it."""
         return max(self.log.now(), self.state.now)
 
-    async def read_quotas(self, drafts: Iterable[ev.Input]) -> None:
+    async def read_quotas(self, drafts: Iterable[ev.Input], *, after: int | None = None) -> None:
         """Before these are fed: catch up with what the user and the tenant have spent."""
         last = None
         for draft in drafts:
             if _needs_spending(draft, catalogue := self._catalogue_for(draft)) and catalogue is not last:
-                await self._bill.refresh(last := catalogue)
+                await self._bill.refresh(last := catalogue, after)
 
     def _catalogue_for(self, draft: ev.Input) -> Catalogue:
         if isinstance(draft, _NAME_THEIR_CATALOGUE):

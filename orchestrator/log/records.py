@@ -6,6 +6,7 @@ from typing import Any
 
 from counterfoil import store as db
 from counterfoil.credentials import Principal, Scope
+from counterfoil.credentials.principal import tenant_of
 from counterfoil.orchestrator.events import Event
 from counterfoil.orchestrator.quota import Quota, Spending
 from counterfoil.relations.changes import Change
@@ -29,7 +30,7 @@ def revision_hash(head: db.Head) -> str:
 
 def quota_stream(quota: Quota, user: Principal | None) -> str:
     """Runs with no user share one account."""
-    tenant = user.tenant if user else "default"
+    tenant = tenant_of(user)
     holder = [tenant, user and user.id] if quota.per == "user" else [tenant]
     return QUOTAS + hashlib.sha256(json.dumps([quota.counter, *holder]).encode()).hexdigest()[:32]
 

@@ -14,7 +14,7 @@ from hashlib import sha256
 from counterfoil import store as db
 from counterfoil.orchestrator.errors import LogError
 from counterfoil.orchestrator.log.codec import decode, encode
-from counterfoil.orchestrator.log.folding import Folded, Folder, check_large_chain, in_thread_if_large
+from counterfoil.orchestrator.log.folding import Folded, Folder, check_large_chain, in_thread_if_over_a_page
 from counterfoil.orchestrator.log.pacing import Pacer
 from counterfoil.orchestrator.log.records import RELATIONS, SNAPSHOTS, SnapshotLines, SnapshotTaken
 from counterfoil.orchestrator.log.streams import BrokenLog, Streams
@@ -80,7 +80,7 @@ async def save(
     taken = description(folded, characters)
     append = db.Append(stream, stored.head, [db.Entry(encode(taken)), *parts], now)
     seal = partial(streams.seal, append, await streams.signer(now), db.EMPTY)
-    sealed, _ = await in_thread_if_large(sum(len(part.body) for part in parts), seal)
+    sealed, _ = await in_thread_if_over_a_page(sum(len(part.body) for part in parts), seal)
     with suppress(db.Conflict):  # another process has just saved one
         await streams.store.replace(sealed)
     return taken

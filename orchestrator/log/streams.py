@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import reduce
 from pathlib import Path
 from typing import overload
 
@@ -18,7 +17,7 @@ from counterfoil.orchestrator.log.codec import decode, encode
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import KEYS, KeyPublished
 from counterfoil.store.changes import size_of
-from counterfoil.store.records import Sealer
+from counterfoil.store.records import Sealer, next_hash
 from counterfoil.store.store import MAX_BYTES_HASHED_ON_LOOP
 
 notices = logging.getLogger("counterfoil.reading")
@@ -37,8 +36,17 @@ def sealed_text(store_id: str, stream: str, head: db.Head) -> bytes:
     return f"{store_id}\n{stream}\n{head.seq}\n{head.hash.hex()}".encode()
 
 
+def _with_seal(append: db.Append, seal: bytes | Sealer) -> db.Append:
+    stream, after, entries, at, _, state, labels = append
+    return db.Append(stream, after, entries, at, seal, state, labels)
+
+
 def _head_after(append: db.Append, start: db.Head) -> db.Head:
-    return reduce(db.chain, [entry.body for entry in append.entries], start)
+    """As `chain` gives it, with no `Head` made for each entry on the way."""
+    hash = start.hash
+    for entry in append.entries:
+        hash = next_hash(hash, entry.body)
+    return db.Head(start.seq + len(append.entries), hash)
 
 
 async def check_chain(stream: str, records: Sequence[db.Record], head: db.Head) -> db.Head:
@@ -131,6 +139,11 @@ class Streams:
         self._keys: Keys | None = None
         self._published: set[str] = set()
         self._sealers: dict[str, Sealer] = {}
+        self.head_reads = 0
+        """How many reads of a graph's or an account's head have begun.
+
+        Whoever must see every write up to some moment notes this then, and can share any later read.
+        """
         self._keys_from_log: Keys | None = None
         self._lock = anyio.Lock()
 
@@ -186,7 +199,7 @@ class Streams:
 
     def seal(self, append: db.Append, keys: Keys, start: db.Head | None = None) -> tuple[db.Append, db.Head]:
         head = _head_after(append, start or append.after)
-        return append._replace(seal=keys.sign(sealed_text(self.store.id, append.stream, head))), head
+        return _with_seal(append, keys.sign(sealed_text(self.store.id, append.stream, head))), head
 
     async def append(self, *appends: db.Append) -> db.Head:
         """All or nothing. Returns the new head of the first stream."""
@@ -195,7 +208,7 @@ class Streams:
         # Where a run comes to rest it gets a seal of its own, which is short and which every release reads.
         if is_small and first.state in ("running", "open"):
             sealer = self._group_sealer(keys)
-            await self.store.append(*(append._replace(seal=sealer) for append in appends))
+            await self.store.append(*[_with_seal(append, sealer) for append in appends])
             return _head_after(first, first.after)
 
         def seal_all() -> list[tuple[db.Append, db.Head]]:

@@ -8,7 +8,7 @@ from counterfoil import store as db
 from counterfoil.credentials import CredentialsError
 from counterfoil.orchestrator.errors import LogError
 from counterfoil.orchestrator.log import snapshots
-from counterfoil.orchestrator.log.folding import Folder, configured_at, in_thread_if_large
+from counterfoil.orchestrator.log.folding import Folder, configured_at, in_thread_if_over_a_page
 from counterfoil.orchestrator.log.follower import Follower
 from counterfoil.orchestrator.log.large_changes import Assembly
 from counterfoil.orchestrator.log.pacing import Pacer
@@ -25,8 +25,8 @@ class Tenant:
         self._streams, self._name, self._now, self._turns = streams, name, now, turns
         self.graph = Follower(streams, name, turns, keeps_past=False)
         """The newest revision alone. The others are in `past`."""
-        self.reads = self._finished_read = 0
-        """How many reads of the stream's head have begun, and the latest of them to have finished."""
+        self._finished_read = 0
+        """The latest read of the stream's head to have finished, as `Streams.head_reads` numbers them."""
 
     @property
     def configured(self) -> ModelSource | None:
@@ -50,12 +50,11 @@ class Tenant:
     async def refresh(self, *, trusted: bool = True, after: int | None = None) -> int:
         """Catch up with every write that has returned, in any process. Gives the revision.
 
-        `after` is `reads` as it stood at the moment that matters. A read that began later serves as well.
+        `after` is `Streams.head_reads` as it stood at the moment that matters.
         """
         if after is not None and after < self._finished_read and self.graph.is_open(trusted=True):
             return self.graph.revision
-        self.reads += 1
-        this_read = self.reads
+        this_read = self._streams.head_reads = self._streams.head_reads + 1
         await self.graph.refresh(trusted=trusted)
         if trusted:
             self._finished_read = max(self._finished_read, this_read)
@@ -119,13 +118,13 @@ class Tenant:
         for piece in pieces:
             assembly.add(piece)
             await pacer.pause()
-        return await in_thread_if_large(assembly.size, assembly.body)
+        return await in_thread_if_over_a_page(assembly.size, assembly.body)
 
     async def _append(self, body: bytes, now: float) -> int:
         before, stream = self.graph.folded, self.graph.stream
         append = db.Append(stream, before.head, [db.Entry(body)], now)
         seal = partial(self._streams.seal, append, await self._streams.signer(now))
-        sealed, head = await in_thread_if_large(len(body), seal)
+        sealed, head = await in_thread_if_over_a_page(len(body), seal)
         await self._streams.store.append(sealed)
         folder = Folder(stream, before, self.pacer())
         await folder.add(body, head)

@@ -52,6 +52,9 @@ async def about_call(
     services: Services, catalogue: Catalogue, state: State, call: CallState, arguments: Mapping[str, Any]
 ) -> Fields:
     """It stops asking as soon as the call is sure to be denied."""
+    has_past = state.request.after or state.request.fork
+    if not (services.host.source or catalogue.has_lookups or has_past or call.tool == DELEGATE):
+        return {}
     target = _target(catalogue, call, arguments)
     chain = [catalogue.agents[name] for name in dict.fromkeys(agent.name for agent in call.agent.lineage())]
     needed = [spec.permission for spec in (*chain, target) if spec]
@@ -71,7 +74,6 @@ async def about_call(
     if isinstance(target, ToolSpec):
         if _has_lookup(state, target) and _passes_without_graph(state, catalogue, call, arguments):
             fields["lookups"] = await look_up("tool", target.name, target.requires, arguments)
-        has_past = state.request.after or state.request.fork
         if has_past and target.approval and target.approval.known and not call.approved:
             fields["earlier_targets"] = await _search_session(services.log, catalogue, state, call, arguments)
     elif target and not checks.agent_permission(state, target):

@@ -39,6 +39,10 @@ class Calling:
         self._services, self._host, self._toolkit = services, services.host, services.toolkit
         self._catalogue, self._limits = access.catalogue, access.catalogue.limits
         self._redact, self._threads = access.keys.redact, services.tool_threads
+        limits = self._limits
+        self._result_limits = ResultLimits(
+            limits.max_result_bytes, limits.max_nesting, limits.max_file_bytes, limits.max_files
+        )
         self._recorded = RecordedResults(services.log)
         self.body_of: Callable[[CallState], Tool | None] = lambda call: None
         """In a gate: the tool with its caller's function in it."""
@@ -130,13 +134,7 @@ class Calling:
     async def _run(
         self, tool: Tool, call: CallState, ctx: ToolContext, redact: Callable[[str], str]
     ) -> ev.CallReturned:
-        arguments = dict(call.arguments or {})
-        limits = ResultLimits(
-            self._limits.max_result_bytes,
-            self._limits.max_nesting,
-            self._limits.max_file_bytes,
-            self._limits.max_files,
-        )
+        arguments, limits = dict(call.arguments or {}), self._result_limits
 
         def returned(projected: Any) -> ev.CallReturned:
             result, files = projected if isinstance(projected, WithFiles) else (projected, ())

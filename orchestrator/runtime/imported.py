@@ -22,7 +22,7 @@ OPENING = Message(role="user", content="(The conversation begins.)", correction=
 FORM = 'Give a list such as [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}].'
 
 
-def read_history(given: Imported, max_bytes: int) -> tuple[Message, ...]:
+def read_imported(given: Imported, max_bytes: int) -> tuple[Message, ...]:
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise BadRequest(f"history= takes messages. {FORM}")
     messages: list[Message] = []

@@ -55,13 +55,13 @@ class Inbox:
         self._stale = False
         self.about_to_decide = False
         """It has paused only so that the checks which it has just started can run."""
-        self._graph_reads: int | None = None
-        """How many reads of the graph's head had begun when the newest input arrived."""
+        self._head_reads: int | None = None
+        """`Streams.head_reads` when the newest input arrived."""
 
     def post(self, event: ev.Input, job: Job | None = None) -> None:
         self._drafts.append(Draft(event, job))
         if not (self.about_to_decide and isinstance(event, ev.CallPrepared)):
-            self._graph_reads = self._journal.tenant.reads
+            self._head_reads = self._journal.log.streams.head_reads
 
     def mark_stale(self) -> None:
         """Someone else may have appended, or a deadline may have passed."""
@@ -69,7 +69,7 @@ class Inbox:
 
     def keep_only(self, *kinds: type[ev.Input]) -> None:
         self._drafts = [draft for draft in self._drafts if isinstance(draft.event, kinds)]
-        self._graph_reads = None
+        self._head_reads = None
 
     @property
     def empty(self) -> bool:
@@ -98,7 +98,7 @@ class Inbox:
                 return
 
     async def _catch_up(self) -> None:
-        self._stale, self._graph_reads = False, None
+        self._stale, self._head_reads = False, None
         try:
             await self._journal.catch_up()
         except db.StoreError:
@@ -119,9 +119,10 @@ class Inbox:
         journal = self._journal
         while not self.empty:
             # An input that arrives during this read waits for the next, so that it sees every earlier write.
-            due = len(self._drafts)
-            await journal.read_quotas(draft.event for draft in self._drafts)
-            revision = await journal.tenant.refresh(after=self._graph_reads if due else None)
+            due, reads_before = len(self._drafts), journal.log.streams.head_reads
+            arrival = self._head_reads if due else None
+            await journal.read_quotas([draft.event for draft in self._drafts], after=arrival)
+            revision = await journal.tenant.refresh(after=arrival)
             drafts = sorted(self._drafts[:due], key=_results_first)
             del self._drafts[:due]
             for position, draft in enumerate(drafts):
@@ -133,15 +134,14 @@ class Inbox:
             if self._tokens_due():
                 self._feed_tokens(journal.now(), revision)
             if start_checks():
-                await self._let_checks_run()
+                await self._let_checks_run(reads_before)
 
-    async def _let_checks_run(self) -> None:
+    async def _let_checks_run(self, head_reads: int) -> None:
         """One that waits for nothing shares its reply's commit.
 
-        It counts as having arrived as it starts, so that runs which start checks together read the graph's
-        head once between them.
+        It also shares any read of the graph or of an account that began since that reply was taken up.
         """
-        self._graph_reads, self.about_to_decide = self._journal.tenant.reads, True
+        self._head_reads, self.about_to_decide = head_reads, True
         try:
             await asyncio.sleep(0)
         finally:

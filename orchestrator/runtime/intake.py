@@ -14,6 +14,7 @@ from counterfoil.agents.files import File
 from counterfoil.agents.messages import Message
 from counterfoil.agents.values import nests_deeper
 from counterfoil.credentials import Principal, Scope
+from counterfoil.credentials.principal import tenant_of
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.rules import TODAY
 from counterfoil.orchestrator.errors import BadRequest, Conflict, CounterfoilError, Forbidden, NotFound
@@ -24,7 +25,7 @@ from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.advice import Advice
 from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
-from counterfoil.orchestrator.runtime.imported import Imported, read_history, take_history_files
+from counterfoil.orchestrator.runtime.imported import Imported, read_imported, take_history_files
 from counterfoil.orchestrator.runtime.prompts import Prompt, PromptText, read_prompt, take_files
 from counterfoil.orchestrator.runtime.telemetry import spans_for
 from counterfoil.orchestrator.runtime.updates import Listener
@@ -128,7 +129,7 @@ class Intake(Generic[D]):
         fork, history, kept_prompt = asked.forked or (None, (), None)
         prompt, own_words, files = kept_prompt or read_prompt(asked.prompt)
         if asked.history is not None:
-            history = read_history(asked.history, limits.max_history_bytes)
+            history = read_imported(asked.history, limits.max_history_bytes)
         try:
             context = json.dumps(asked.context, allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
@@ -166,7 +167,7 @@ class Intake(Generic[D]):
         """Add what the host and the agent's own code have to say."""
         services, access = self._services, await self._services.write_access()
         access.keys.refresh()
-        await services.tenants.use(request.user.tenant if request.user else "default")
+        await services.tenants.use(tenant_of(request.user))
         request = await asking.about_request(services, request)
         entry, instructions = services.catalogue.agents[request.agent], None
         if entry.instructions is None and asking.may_use(request.user, entry):

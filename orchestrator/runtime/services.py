@@ -12,6 +12,7 @@ from counterfoil.agents.context import ToolContext
 from counterfoil.agents.threads import Threads
 from counterfoil.agents.toolkit import Toolkit
 from counterfoil.credentials import Issuer, Keys, Principal
+from counterfoil.credentials.principal import tenant_of
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.events import RunRequested
@@ -87,7 +88,7 @@ class Services:
         return self._access
 
     def context(self, request: RunRequested, user: Principal | None) -> ToolContext:
-        tenant = user.tenant if user else "default"
+        tenant = tenant_of(user)
         return ToolContext(
             user=user,
             tenant=tenant,

@@ -183,7 +183,7 @@ def a_revocation_does_nothing(real, state, event, facts):
 
 @breaks("Revoked", LOG + "tenant:Tenant.refresh")
 async def the_relation_writes_of_other_processes_are_not_read(real, tenant, **options):
-    return tenant.graph.revision if tenant.reads else await real(tenant, **options)
+    return tenant.graph.revision if tenant._finished_read else await real(tenant, **options)
 
 
 @breaks("Revoked", RUNTIME + "calling:Calling.execute")

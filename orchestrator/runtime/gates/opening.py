@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 from counterfoil import store as db
 from counterfoil.agents.files import File
+from counterfoil.credentials.principal import tenant_of
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import ROOT, State
 from counterfoil.orchestrator.errors import BadRequest, Conflict, Forbidden, NotFound, Unavailable
@@ -64,7 +65,7 @@ class Gates:
         services, access = self._services, await self._services.write_access()
         access.keys.refresh()
         await self._holders.announce()
-        await services.tenants.use(_tenant_of(request))
+        await services.tenants.use(tenant_of(request.user))
         request = await asking.about_request(services, request)
         if request.unanswered:  # a gate lives long, and would hold no permission for all that time
             raise Unavailable("The permission source gave no answer, so no gate was opened. Try again.")
@@ -93,7 +94,7 @@ class Gates:
         """None if another process was first."""
         log = self._services.log
         appends = await Files(log, request).appends(files)
-        revision = await log.tenant(_tenant_of(request)).refresh()
+        revision = await log.tenant(tenant_of(request.user)).refresh()
         now = log.now()  # one time for both inputs, since the index dates a run by its first append
         journal = GateJournal(log, request.model_copy(update={"at": now}))
         journal.begin(revision)
@@ -140,10 +141,6 @@ class Gates:
             return set()
         wanted = self._services.catalogue.permissions(now.agent)
         return {name for name in wanted if first.user.has(name) and not now.user.has(name)}
-
-
-def _tenant_of(request: ev.RunRequested) -> str:
-    return request.user.tenant if request.user else "default"
 
 
 def _identity(request: ev.RunRequested) -> object:
