@@ -2,7 +2,7 @@
 
     python -m benchmarks.fleet
 
-Starts its own servers, and prints the table in docs/deployment.md. A step is a model's reply and one tool
+Starts its own servers, and prints a table for docs/benchmarks.md. A step is a model's reply and one tool
 call, with a permission and a relation checked. Models and tools answer at once.
 """
 

@@ -44,9 +44,9 @@ async def charge(trial: Trial) -> int:
         for start in range(0, count, 1000):
             appends = []
             for number in range(start, min(count, start + 1000)):
-                event, append = account.draft(cost, round(NOW - SPREAD_SECONDS * (1 - number / count), 3))
-                account.note_written(event, append)
-                appends.append(append)
+                draft = account.draft(cost, round(NOW - SPREAD_SECONDS * (1 - number / count), 3))
+                account.settle(draft, landed=True)
+                appends.append(draft.append)
             entries = [append.entries[0] for append in appends]
             await log.streams.append(db.Append(account.name, appends[0].after, entries, NOW))
     trial.figures["charges"] = count

@@ -87,6 +87,8 @@ def _run_json(run: Run) -> dict[str, Any]:
         "agent": run.agent,
         "trial": run.trial,
         "client": run.client,
+        "forked_from": run.forked_from,
+        "dry": run.dry,
         "status": run.status,
         "reason": run.reason,
         "error": run.error,

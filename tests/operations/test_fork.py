@@ -38,6 +38,8 @@ async def test_dry_forks_say_how_often_a_call_comes_back(waiting):
         ("refund(amount=500.0, order_id=7)", "needs approval", True, 2),
         ("refund(amount=5.0, order_id=7)", "allowed", False, 1),
     ]
+    listed = (await cli("runs", "--db", waiting, "--json")).json
+    assert [(run["forked_from"], run["dry"]) for run in listed] == [("r", True)] * 3 + [(None, False)]
     async with utility(waiting) as opened:
         assert [run.id for run in await opened.runs(status="waiting")] == ["r"]
 
