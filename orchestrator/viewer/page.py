@@ -66,6 +66,8 @@ class _Messages:
     def __init__(self) -> None:
         self.all: list[Message] = []
         self._positions: dict[int, int] = {}
+        self._last_sent: Sequence[Message] = ()
+        self._last_spans: list[list[int]] = []
 
     def position(self, message: Message) -> int:
         if id(message) not in self._positions:
@@ -74,12 +76,15 @@ class _Messages:
         return self._positions[id(message)]
 
     def spans(self, messages: Sequence[Message]) -> list[list[int]]:
-        spans: list[list[int]] = []
-        for position in map(self.position, messages):
+        """Most requests are the one before with a few messages more, and only those are looked up."""
+        known = len(self._last_sent) if messages[: len(self._last_sent)] == self._last_sent else 0
+        spans = [list(span) for span in self._last_spans] if known else []
+        for position in map(self.position, messages[known:]):
             if spans and spans[-1][1] == position:
                 spans[-1][1] += 1
             else:
                 spans.append([position, position + 1])
+        self._last_sent, self._last_spans = messages, spans
         return spans
 
 

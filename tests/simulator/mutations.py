@@ -443,9 +443,10 @@ def replay_does_not_compare_verdicts(real, replayer, event):
     return None if event is None else {}
 
 
-@breaks("Exact", CORE + "turns:on_failed")
-def a_decision_reads_something_that_is_not_logged(real, state, event, facts):
-    return real(state, changed(event, retry_after=0.1 + random.random() / 100), facts)
+@breaks("Exact", CORE + "turns:_seconds_to_next_round")
+def a_decision_reads_something_that_is_not_logged(real, last_round, rounds, limits):
+    seconds = real(last_round, rounds, limits)
+    return seconds and seconds + random.random() / 100
 
 
 @breaks("Exact", OPERATIONS + "recording:Walk.fold")
