@@ -102,10 +102,10 @@ class Driver:
             self._spans.saved()
         self.publisher.publish()
 
-    def _start_checks(self) -> bool:
+    def _start_checks(self) -> list[Job]:
         """Preparing a call has no effect, so that alone may start before a commit."""
         running_here = self.journal.state.status == "running" and self._tenure.has_fence
-        return running_here and not self._stop and not self._leaving and self._jobs.start("call")
+        return self._jobs.start("call") if running_here and not self._stop and not self._leaving else []
 
     def _act(self) -> None:
         """Everything is saved: make the tasks match the state's jobs."""

@@ -1,7 +1,7 @@
 """A driver's inputs, from their arrival until they and their decisions are saved."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from counterfoil import store as db
@@ -13,6 +13,9 @@ from counterfoil.orchestrator.runtime.wallet import Wallet
 
 COMMIT_BYTES = 16 * 2**20
 """Parallel results, each within its limit, could together pass what the store takes at once."""
+
+StartChecks = Callable[[], Collection[Job]]
+"""Starts the checks that are due, and gives their jobs."""
 
 
 class Draft(NamedTuple):
@@ -53,15 +56,21 @@ class Inbox:
         self._journal, self._tenure, self._wallet = journal, tenure, wallet
         self._drafts: list[Draft] = []
         self._stale = False
-        self.about_to_decide = False
-        """It has paused only so that the checks which it has just started can run."""
+        self._deposed = False
+        """The log has shown that another driver has the run."""
+        self._just_started: Collection[Job] = ()
+        """The checks that it has paused for, while it does."""
         self._head_reads: int | None = None
         """`Streams.head_reads` when the newest input arrived."""
 
     def post(self, event: ev.Input, job: Job | None = None) -> None:
         self._drafts.append(Draft(event, job))
-        if not (self.about_to_decide and isinstance(event, ev.CallPrepared)):
+        if job not in self._just_started:
             self._head_reads = self._journal.log.streams.head_reads
+
+    @property
+    def about_to_decide(self) -> bool:
+        return bool(self._just_started)
 
     def mark_stale(self) -> None:
         """Someone else may have appended, or a deadline may have passed."""
@@ -75,8 +84,8 @@ class Inbox:
     def empty(self) -> bool:
         return not self._drafts and not self._tokens_due()
 
-    async def save(self, start_checks: Callable[[], bool]) -> None:
-        """Decide everything that is due, and commit it. `start_checks` says whether it started any."""
+    async def save(self, start_checks: StartChecks) -> None:
+        """Decide everything that is due, and commit it."""
         while True:
             if self._stale:
                 await self._catch_up()
@@ -110,11 +119,12 @@ class Inbox:
             self._wallet.close()
             raise
         if self._tenure.over:
+            self._deposed = not self._tenure.has_fence
             self._drafts = [draft for draft in self._drafts if self._is_late_result(draft.event)]
         elif self._tenure.begun and self._journal.state.overdue(self._journal.now()):
             self._drafts.append(Draft(ev.TimePassed()))
 
-    async def _decide(self, batch: list[Draft], start_checks: Callable[[], bool]) -> None:
+    async def _decide(self, batch: list[Draft], start_checks: StartChecks) -> None:
         """Feed the core as much as one commit should hold, and move what was fed to `batch`."""
         journal = self._journal
         while not self.empty:
@@ -133,19 +143,21 @@ class Inbox:
                 batch.append(draft)
             if self._tokens_due():
                 self._feed_tokens(journal.now(), revision)
-            if start_checks():
-                await self._let_checks_run(reads_before)
+            if started := start_checks():
+                await self._let_checks_run(started, reads_before)
 
-    async def _let_checks_run(self, head_reads: int) -> None:
+    async def _let_checks_run(self, started: Collection[Job], head_reads: int) -> None:
         """One that waits for nothing shares its reply's commit.
 
         It also shares any read of the graph or of an account that began since that reply was taken up.
         """
-        self._head_reads, self.about_to_decide = head_reads, True
+        if not self._drafts:  # or those have arrived since, and need a later read
+            self._head_reads = head_reads
+        self._just_started = set(started)
         try:
             await asyncio.sleep(0)
         finally:
-            self.about_to_decide = False
+            self._just_started = ()
 
     def _feed(self, draft: Draft, revision: int) -> None:
         journal, event = self._journal, draft.event
@@ -173,8 +185,9 @@ class Inbox:
             self._journal.feed(ev.TokenIssued(claims=claims), now, revision)
 
     def _is_obsolete(self, draft: Draft) -> bool:
+        """A deposed driver's job may have the id of one that its successor has opened for another call."""
         state = self._journal.state
-        return bool(state.ending or (draft.job and draft.job not in state.jobs))
+        return bool(self._deposed or state.ending or (draft.job and draft.job not in state.jobs))
 
     def _is_late_result(self, event: ev.Input) -> bool:
         """A result that comes after its call was given up on is still worth recording."""

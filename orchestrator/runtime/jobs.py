@@ -62,14 +62,14 @@ class Jobs:
     def open(self, opener: Opener) -> None:
         self._spawn(None, self._open, opener)
 
-    def start(self, kind: str | None = None, only: Callable[[Job], bool] | None = None) -> bool:
-        """Start each job that has no task, or only those of one kind. Gives whether there was any."""
+    def start(self, kind: str | None = None, only: Callable[[Job], bool] | None = None) -> list[Job]:
+        """Start each job that has no task, or only those of one kind, and give them."""
         state = self._journal.state
         new = [job for job in state.jobs if job not in self._tasks and kind in (None, job.kind)]
         new = list(filter(only, new)) if only else new
         for job in new:
             self._spawn(job, _WORK[job.kind], self, job, state)
-        return bool(new)
+        return new
 
     def run_allowed_calls(self, but: Container[Job | None] = ()) -> None:
         """Only once the decisions that allow them are saved."""

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from counterfoil.agents import ToolContext, call, delegate, tool
+from counterfoil.agents import Related, ToolContext, call, delegate, tool
 from counterfoil.credentials import Principal, Scope, TokenError
 from counterfoil.orchestrator import LogError, Orchestrator
 from counterfoil.orchestrator.log.journal import Journal
@@ -124,6 +124,89 @@ async def test_a_driver_with_a_higher_fence_resumes_a_run_that_a_lower_has_just_
     assert (run.status, stage.paid) == ("completed", [True])
     # The model heard that the outcome is unknown. The first driver let the write finish, and recorded it.
     assert (results(agent)[0]["code"], run.calls[0].result, run.unknown) == (504, "paid", [])
+
+
+@staged
+async def test_a_deposed_drivers_late_check_is_not_taken_for_its_successors_call_of_that_id(stage):
+    answering, questions, rival = asyncio.Event(), [], []
+
+    @tool(permission="pay")
+    async def pay(amount: int) -> None:
+        stage.paid.append(amount)
+
+    async def slow_on_the_second_call(user, wanted):
+        questions.append(wanted)
+        if len(questions) == 3:
+            await answering.wait()
+        return wanted
+
+    async def slow(user, wanted):
+        await asyncio.sleep(5)
+        return wanted
+
+    async def overtake():
+        stage.disk.locks.clear()
+        rival.append(asyncio.create_task(second.resume("race")))
+        await asyncio.sleep(1)
+        real_head = first._owner.log.store.head
+
+        async def answer_meanwhile(stream):
+            answering.set()
+            await asyncio.sleep(0.1)
+            return await real_head(stream)
+
+        first._owner.log.store.head = answer_meanwhile
+
+    def clerk(*amounts):
+        return scripted("clerk", [[call(pay, amount=each) for each in amounts], "Done."], tools=[pay])
+
+    before = {"model.replied": overtake}
+    async with (
+        stage.app(clerk(500, 600), before=before, permission_source=slow_on_the_second_call) as first,
+        stage.app(clerk(1, 2), permission_source=slow) as second,
+    ):
+        run = await first.run("Pay.", user=Principal("user:ann"), run_id="race")
+        await rival[0]
+    assert [made.arguments["amount"] for made in run.calls] == stage.paid == [1, 2]
+
+
+@staged
+async def test_a_check_that_has_waited_sees_a_tuple_deleted_while_the_graph_was_read_for_another(stage):
+    answering, deleted = asyncio.Event(), []
+    model = "model\n  schema 1.1\ntype user\ntype till\n  relations\n    define keeper: [user]\n"
+    keeps = (ANN.id, "keeper", "till:1")
+
+    async def look_up(ctx, name):
+        await answering.wait()
+        return []
+
+    async def reply_later(request):
+        await asyncio.sleep(1)
+        real_head = app._owner.log.store.head
+
+        async def delete_meanwhile(stream):
+            head = await real_head(stream)
+            if stream.startswith("relations/") and not deleted:
+                deleted.append(await other.relations.delete([keeps]))
+                answering.set()
+                await asyncio.sleep(0.1)
+            return head
+
+        app._owner.log.store.head = delete_meanwhile
+        return call(count)
+
+    @tool(permission="pay")
+    async def count() -> None: ...
+
+    pay = stage.tool(requires=Related("keeper", "till:1", lookup=look_up))
+    payer = scripted("payer", [call(pay), "Done."], tools=[pay])
+    counter = scripted("counter", [reply_later, "Done."], tools=[count])
+    tasks = [delegate("payer", "Go."), delegate("counter", "Go.")]
+    boss = scripted("boss", [tasks, "Done."], delegates=[payer, counter])
+    async with stage.app(boss, relation_model=model) as app, stage.app(boss) as other:
+        await app.relations.write([keeps])
+        run = await app.run("Pay.", user=ANN)
+    assert ([denial.reason for denial in run.denials], stage.paid) == (["relation"], [])
 
 
 @staged

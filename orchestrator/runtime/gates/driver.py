@@ -223,7 +223,7 @@ class GateDriver:
         except Exception as error:
             self._fail(error, arrivals)
 
-    def _start_checks(self) -> bool:
+    def _start_checks(self) -> list[Job]:
         """A task whose check was dropped would wait for ever, so it makes way for a new one."""
         if dropped := self._inbox.take_dropped_checks():
             self._jobs.cancel(keep=lambda job: not (job in dropped and self._jobs.awaits_verdict(job)))
