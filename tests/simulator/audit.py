@@ -23,7 +23,8 @@ async def audit(sim, app):
         run, seq = forged
         places = [divergence.seq for divergence in (await app.replay(run)).divergences]
         require(places[:1] == [seq], "Exact", f"event {seq} of {run} was forged; replay named {places}")
-    only_read = all(fact.kind == "read" for fact in sim.trace[before:])
+    # Someone who was slow to act may only now be refused, by an orchestrator that has closed.
+    only_read = all(fact.kind in ("read", "refused") for fact in sim.trace[before:])
     require(only_read, "Exact", "replay touched a model, a tool, the host or the log")
 
 

@@ -165,9 +165,11 @@ class People:
         except TimeoutError:
             if not patience.expired():
                 raise
-            self.sim.note("left", process, prompt=wish["prompt"])
         else:
             self._told(process, run, settled=True, prompt=wish["prompt"])
+        finally:
+            if patience.expired():  # also if the store failed as its stream was closed
+                self.sim.note("left", process, prompt=wish["prompt"])
 
     async def _run(self, process, prompt, options):
         return await process.app.run(prompt, **options)

@@ -316,7 +316,7 @@ class GateDriver:
             self._wallet.close()
             self._inbox.keep_only(ev.CallReturned, ev.ModelReplied)
             with suppress(db.StoreError, CounterfoilError):
-                await self._inbox.save(lambda: False)
+                await self._inbox.save(lambda: ())
         finally:
             closing = Conflict(
                 "This orchestrator has closed. Open the gate in another, and repeat the call there."

@@ -168,13 +168,15 @@ class Run:
         """The exchanges before its prompt."""
         found = []
         for other in self.earlier:
-            if root := other.agents.get("g1"):
-                found += other.copied if root.withdrawn else [*other.copied, root.exchange]
+            found += other.copied  # even if it ended before it could start
+            if (root := other.agents.get("g1")) and not root.withdrawn:
+                found.append(root.exchange)
         return found + self.copied
 
     @property
     def turn_before(self):
-        return next((run.agents["g1"].turn for run in self.earlier[::-1] if run.agents), self.first_turn)
+        first = self.earlier[0] if self.earlier else self
+        return next((run.agents["g1"].turn for run in self.earlier[::-1] if run.agents), first.first_turn)
 
     @property
     def sources_before(self):
