@@ -2,8 +2,8 @@
 
     python -m benchmarks.incidents [replay] [commands] [memory] [viewer]
 
-The large logs hold copies of one short run under different ids and users. The copies are not sealed, which
-reading doesn't check. Commands are timed inside this process: Python's start-up would hide any growth.
+The large logs hold copies of one short run under different ids and users. Commands are timed inside this
+process: Python's start-up would hide any growth.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from counterfoil.orchestrator import Orchestrator
 from counterfoil.orchestrator.cli import app as command_line
 from counterfoil.orchestrator.log.codec import encode
 from counterfoil.orchestrator.log.labels import labels
+from counterfoil.orchestrator.log.streams import Streams
 from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.store import EMPTY, Append, Entry, Store
 
@@ -97,8 +98,9 @@ async def build(folder: Path, runs: int) -> Path:
         return Append(f"run/{name}", EMPTY, copied, at, None, "completed", [*whole, ("user", user)])
 
     async with Store(path) as store:
+        streams = Streams(store, Path(f"{path}.keys"))
         for start in range(0, runs, 1000):
-            await store.append(*map(copy, range(start, min(start + 1000, runs))))
+            await streams.append(*map(copy, range(start, min(start + 1000, runs))))
     return path
 
 

@@ -80,13 +80,17 @@ def check_seal(keys: Keys | None, store_id: str, stream: str, page: db.Page, hea
 
 
 class StoredEvents(Sequence[Event]):
-    """A whole stream's events, each decoded whenever it is asked for.
+    """A whole stream's events, each decoded when it is asked for.
 
-    Held as objects, those of a long run would make every full garbage collection stall the event loop.
+    Only the first few thousand are then kept. Held as objects, all those of a long run would make every full
+    garbage collection stall the event loop.
     """
+
+    MOST_KEPT = 4_000
 
     def __init__(self, stream: str, records: Iterable[db.Record]) -> None:
         self._stream, self.bodies = stream, [record.body for record in records]
+        self._kept: dict[int, Event] = {}
 
     def __len__(self) -> int:
         return len(self.bodies)
@@ -96,10 +100,14 @@ class StoredEvents(Sequence[Event]):
     @overload
     def __getitem__(self, index: slice) -> list[Event]: ...
     def __getitem__(self, index: int | slice) -> Event | list[Event]:
-        positions = range(len(self))[index]
-        if isinstance(positions, range):
-            return [self[position] for position in positions]
-        return _decode(self._stream, positions + 1, self.bodies[positions])
+        position = range(len(self.bodies))[index]
+        if isinstance(position, range):
+            return [self[each] for each in position]
+        if (event := self._kept.get(position)) is None:
+            event = _decode(self._stream, position + 1, self.bodies[position])
+            if position < self.MOST_KEPT:
+                self._kept[position] = event
+        return event
 
 
 def _decode(stream: str, seq: int, body: bytes) -> Event:
