@@ -98,7 +98,7 @@ async def build(folder: Path, runs: int) -> Path:
         return Append(f"run/{name}", EMPTY, copied, at, None, "completed", [*whole, ("user", user)])
 
     async with Store(path) as store:
-        streams = Streams(store, Path(f"{path}.keys"))
+        streams = Streams(store, Path(f"{path}.keys"), create_keys=False)
         for start in range(0, runs, 1000):
             await streams.append(*map(copy, range(start, min(start + 1000, runs))))
     return path
