@@ -86,10 +86,6 @@ class Catalogue(Event):
             asked |= dict.fromkeys(needs, f"Tool {name!r}")
         return asked
 
-    @cached_property
-    def has_lookups(self) -> bool:
-        return any(need.lookup for need in self.requirements)
-
     def permissions(self, entry: str) -> frozenset[str]:
         """All the permissions that can matter to a run of this agent."""
         reach = self.reach[entry]

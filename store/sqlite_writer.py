@@ -21,6 +21,7 @@ class WriterThread:
         self._unfinished: set[asyncio.Future[Any]] = set()
         self.stop = weakref.finalize(self, self._jobs.put, None)
         """The jobs that it has been given are done first."""
+        self.stop.atexit = False  # a host's own exit handler may still write to the store, and close it
         # A daemon, so that a store that was never closed doesn't keep its process alive.
         threading.Thread(
             target=_serve, args=(self._jobs, self._unfinished), name="counterfoil-write", daemon=True

@@ -85,7 +85,7 @@ def _user(services: Services, state: State, given: Principal | None) -> Principa
         if not isinstance(given, Principal) or not same_user(given, then):
             raise Forbidden(f"Only its own user can fork run {state.id}, since the fork holds its history.")
         return given
-    if then and services.host.source:
+    if then and services.host.has_source:
         return Principal(then.id, tenant=then.tenant)
     if state.request.sourced or state.withheld:
         raise BadRequest(

@@ -47,7 +47,7 @@ async def offers(services: Services, user: Principal) -> Offers:
     if not isinstance(user, Principal):
         raise BadRequest('Give the user as a Principal, such as Principal("user:ann", permissions={...}).')
     catalogue, graph = services.catalogue, await _graph(services, user.tenant)
-    if services.host.source and not user.permissions:
+    if services.host.has_source and not user.permissions:
         wanted = frozenset[str]().union(*map(catalogue.permissions, catalogue.agents))
         if (held := await services.host.held(user, wanted)) is None:
             raise CounterfoilError(

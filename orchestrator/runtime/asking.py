@@ -53,7 +53,7 @@ async def about_call(
 ) -> Fields:
     """It stops asking as soon as the call is sure to be denied."""
     has_past = state.request.after or state.request.fork
-    if not (services.host.source or catalogue.has_lookups or has_past or call.tool == DELEGATE):
+    if not (services.checks_ask_host or has_past):
         return {}
     target = _target(catalogue, call, arguments)
     chain = [catalogue.agents[name] for name in dict.fromkeys(agent.name for agent in call.agent.lineage())]
@@ -106,7 +106,7 @@ def _target(
 async def _confirm(services: Services, state: State, permissions: Sequence[str | None]) -> Fields:
     """Ask again about permissions that the user had when the run began. Empty if they all still hold."""
     user = state.request.user  # what `state.user` has lost may be unsaved, and come back in a conflict
-    if user is None or services.host.source is None:
+    if user is None or not services.host.has_source:
         return {}
     wanted = frozenset(name for name in permissions if name and user.has(name))
     held = await services.host.held(user, wanted)

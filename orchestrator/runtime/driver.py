@@ -29,7 +29,7 @@ class Driver:
         self._spans = spans_for(services, journal, fence)
         self._tenure = Tenure(journal, fence)
         self._wallet = Wallet(access, journal, self._wake.set)
-        self._inbox = Inbox(journal, self._tenure, self._wallet)
+        self._inbox = Inbox(journal, self._tenure, self._wallet, checks_ask_host=services.checks_ask_host)
         self._failures: list[Exception] = []
         # Not a method: with no reference back to the driver, a finished run is freed without the collector.
         receive = partial(_receive, self._inbox, self._failures, self._wake)

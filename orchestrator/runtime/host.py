@@ -79,6 +79,7 @@ def report(what: str, error: BaseException, redact: Callable[[str], str] = str) 
 class Host:
     def __init__(self, permission_source: PermissionSource | None, deps: Deps | None, limits: Limits) -> None:
         self.source, self._deps, self._limits = permission_source, deps, limits
+        self.has_source = permission_source is not None  # a callable collection is falsy while it is empty
 
     async def ask(self, what: str, question: Callable[[], Awaitable[T]]) -> T | None:
         try:
@@ -95,7 +96,7 @@ class Host:
         source = self.source
 
         async def question() -> Principal:
-            assert source
+            assert source is not None
             answer = Principal(user.id, await _awaitable(source(user, wanted), SOURCE_FORM), user.tenant)
             return Principal(user.id, filter(answer.has, wanted), user.tenant)
 

@@ -52,8 +52,9 @@ class Tenure:
 
 
 class Inbox:
-    def __init__(self, journal: Journal, tenure: Tenure, wallet: Wallet) -> None:
+    def __init__(self, journal: Journal, tenure: Tenure, wallet: Wallet, *, checks_ask_host: bool) -> None:
         self._journal, self._tenure, self._wallet = journal, tenure, wallet
+        self._checks_ask_host = checks_ask_host
         self._drafts: list[Draft] = []
         self._stale = False
         self._deposed = False
@@ -65,7 +66,8 @@ class Inbox:
 
     def post(self, event: ev.Input, job: Job | None = None) -> None:
         self._drafts.append(Draft(event, job))
-        if job not in self._just_started:
+        # The host's code may have waited without yielding, by blocking the event loop.
+        if self._checks_ask_host or job not in self._just_started:
             self._head_reads = self._journal.log.streams.head_reads
 
     @property
@@ -149,7 +151,8 @@ class Inbox:
     async def _let_checks_run(self, started: Collection[Job], head_reads: int) -> None:
         """One that waits for nothing shares its reply's commit.
 
-        It also shares any read of the graph or of an account that began since that reply was taken up.
+        If it asks the host nothing, it also shares any read of the graph or of an account that began since
+        that reply was taken up.
         """
         if not self._drafts:  # or those have arrived since, and need a later read
             self._head_reads = head_reads

@@ -112,7 +112,7 @@ class Intake(Generic[D]):
             raise NotFound(f"There is no agent {agent!r}. Use one of: {', '.join(catalogue.agents)}.")
         if not isinstance(asked.user, Principal | None):
             raise BadRequest('user= takes a Principal, such as Principal("user:ann", permissions={...}).')
-        if self._services.host.source and asked.user and asked.user.permissions:
+        if self._services.host.has_source and asked.user and asked.user.permissions:
             raise BadRequest("With permission_source=, a Principal carries no permissions. Leave them out.")
         if asked.run_id is not None and not (
             isinstance(asked.run_id, str) and _RUN_ID.fullmatch(asked.run_id)
@@ -154,7 +154,7 @@ class Intake(Generic[D]):
             own_words=own_words,
             files=files,
             user=asked.user,
-            sourced=bool(asked.user and self._services.host.source),
+            sourced=bool(asked.user and self._services.host.has_source),
             session=asked.session,
             scope=asked.scope,
             context=json.loads(context),

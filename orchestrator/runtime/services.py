@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import anyio
@@ -58,6 +58,13 @@ class Services:
         ]
         self.tool_threads = threads(one_function=len(sync_tools) == 1)
         self.instruction_threads = threads(one_function=len(instructed) == 1)
+
+    @cached_property
+    def checks_ask_host(self) -> bool:
+        """Whether a call's check may ask a permission source, a lookup or an instructions function."""
+        has_lookups = any(need.lookup for need in self.catalogue.requirements)
+        instructs = any(agent.instructions is None for agent in self.catalogue.agents.values())
+        return self.host.has_source or has_lookups or instructs
 
     def close(self) -> None:
         self.tool_threads.close()

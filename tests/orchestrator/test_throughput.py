@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import subprocess
+import sys
 from hashlib import sha256
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from counterfoil.agents import call
 from counterfoil.credentials import BadSignature, Keys, Principal
 from counterfoil.credentials.keys import group_signer
+from counterfoil.orchestrator import Orchestrator
 from counterfoil.store import Store
 from tests.world import ANN, Latch, reasons, scripted, shown
 
@@ -90,3 +93,55 @@ def test_a_seal_cannot_be_made_again_from_another_that_shares_its_signature():
     for guess in (b"", salt, bytes(16)):
         with pytest.raises(BadSignature):
             keys.verify(b"run", signature + guess + hash_of_quota)
+
+
+@pytest.mark.parametrize("through_a_gate", [False, True])
+async def test_a_check_sees_a_tuple_deleted_while_the_host_blocked_the_loop(
+    serve, office, db, through_a_gate
+):
+    clerk, armed = scripted("clerk", [call(office.get, order_id=7), "Done."], tools=[office.get]), []
+
+    async def source(user, wanted):
+        if armed and armed.pop():
+            other.relations.delete([(ANN.id, "viewer", "order:7")])
+        return wanted
+
+    async with serve(clerk, permission_source=source) as app:
+        with Orchestrator(clerk, store=db).blocking() as other:
+            if through_a_gate:
+                gate = await app.open(user=Principal(ANN.id))
+                armed += [True]
+                await gate.call(office.get.name, {"order_id": 7})
+                run = await app.get(gate.run_id)
+            else:
+                armed += [True, False]
+                run = await app.run("Look.", user=Principal(ANN.id))
+    assert (reasons(run), run.calls) == (["relation"], [])
+
+
+async def test_a_permission_source_that_is_an_empty_collection_is_still_asked(serve, office):
+    class Grants(dict):
+        async def __call__(self, user, wanted):
+            return self.get(user.id, ())
+
+    def take_away(request):
+        grants.clear()
+        return call(office.get, order_id=7)
+
+    grants = Grants({ANN.id: ANN.permissions})
+    async with serve(
+        scripted("clerk", [take_away, "Done."], tools=[office.get]), permission_source=grants
+    ) as app:
+        assert reasons(await app.run("Look.", user=Principal(ANN.id))) == ["permission"]
+
+
+def test_an_exit_handler_can_close_the_store(db):
+    program = f"""
+import atexit, contextlib
+from counterfoil.orchestrator import Orchestrator
+from counterfoil.agents import Agent
+stack = contextlib.ExitStack()
+atexit.register(lambda: print(stack.close(), "closed"))
+stack.enter_context(Orchestrator(Agent("desk"), store={str(db)!r}).blocking())
+"""
+    assert "closed" in subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)

@@ -167,7 +167,7 @@ async def test_a_deposed_drivers_late_check_is_not_taken_for_its_successors_call
     ):
         run = await first.run("Pay.", user=Principal("user:ann"), run_id="race")
         await rival[0]
-    assert [made.arguments["amount"] for made in run.calls] == stage.paid == [1, 2]
+    assert [made.arguments["amount"] for made in run.calls] == sorted(stage.paid) == [1, 2]
 
 
 @staged

@@ -49,7 +49,9 @@ class GateDriver:
         self._arrivals: list[_Arrival] = []
         self._waiting: dict[Visit, asyncio.Future[Outcome | None]] = {}
         self._wallet = Wallet(access, journal, self._wake_up)
-        self._inbox = GateInbox(journal, self._wallet, access.digest, self._visits)
+        self._inbox = GateInbox(
+            journal, self._wallet, access.digest, self._visits, checks_ask_host=services.checks_ask_host
+        )
         publisher = Publisher(journal, services.live.of(journal.state.id))
         self._jobs = Jobs(services, access, journal, self._wallet, publisher, None, self._receive)
         self._jobs.calling.body_of, self._jobs.spans_of = self._body_of, self._spans_of

@@ -21,11 +21,17 @@ class GateInbox(Inbox):
     _journal: GateJournal
 
     def __init__(
-        self, journal: GateJournal, wallet: Wallet, catalogue: str, visits: Mapping[str, Visit]
+        self,
+        journal: GateJournal,
+        wallet: Wallet,
+        catalogue: str,
+        visits: Mapping[str, Visit],
+        *,
+        checks_ask_host: bool,
     ) -> None:
         tenure = _NoTenure(journal, (0, 0))
         tenure.begun = True
-        super().__init__(journal, tenure, wallet)
+        super().__init__(journal, tenure, wallet, checks_ask_host=checks_ask_host)
         self._catalogue, self._visits = catalogue, visits
         self._expected: dict[Visit, None] = {}
         self._abandoned = False
