@@ -93,6 +93,7 @@ class Store:
         self._watcher: Watcher
         self._readers: Turnstile
         self._selections: dict[object, Selection]
+        self._closing: asyncio.Task[None] | None = None
         self._opened_by = 0  # a process id
 
     def __repr__(self) -> str:
@@ -109,6 +110,7 @@ class Store:
         self._refuse_if_forked()
         async with self._opening:
             if self._database is None:
+                await self._wait_until_closed()
                 database = self._choose()
                 try:
                     await database.open(create=self._create)
@@ -138,7 +140,14 @@ class Store:
         database, self._database = self._database, None
         _open_stores.discard(self)
         if database and self._opened_by == os.getpid():
-            await asyncio.shield(_finish(self._commits, self._watcher, database))
+            self._closing = asyncio.create_task(_finish(self._commits, self._watcher, database))
+            await asyncio.shield(self._closing)
+
+    async def _wait_until_closed(self) -> None:
+        """A `close` that was cancelled goes on by itself, and holds its locks until it ends."""
+        if self._closing and self._closing.get_loop() is asyncio.get_running_loop():
+            await asyncio.wait([self._closing])
+        self._closing = None
 
     def _disown(self) -> None:
         import ctypes
