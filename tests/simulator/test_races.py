@@ -315,3 +315,24 @@ async def test_a_driver_that_meets_newer_rules_gives_its_running_write_no_more_t
         with pytest.raises(LogError, match="Upgrade Counterfoil"):
             await running
     assert tokens == ["refused"]
+
+
+@staged
+async def test_a_gates_call_is_seen_through_though_its_denial_could_not_be_saved(stage):
+    answers = [{"pay"}, set(), set()]
+
+    async def source(user, wanted):
+        await asyncio.sleep(1)
+        return answers.pop(0)
+
+    async def fail():
+        raise StoreError("The disk is full.")
+
+    clerk = scripted("clerk", [], tools=[stage.tool()])
+    async with stage.app(clerk, before={"call.denied": fail}, permission_source=source) as app:
+        gate = await app.open(user=Principal("user:ann"))
+        with pytest.raises(StoreError):
+            await gate.call("pay", {})
+        await asyncio.sleep(30)
+        run = await app.get(gate.run_id)
+    assert ([denial.reason for denial in run.denials], stage.paid) == (["permission"], [])

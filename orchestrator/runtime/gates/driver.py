@@ -198,7 +198,9 @@ class GateDriver:
     def _has_work(self) -> bool:
         callers = self._arrivals or self._waiting or self._jobs.executing
         holds_a_call = any(holder in self.journal.state.held for holder in self._visits)
-        return bool(callers or holds_a_call or self._failure or not self._inbox.empty)
+        # After a failed append, a call that this state has let go of may still be held in the log.
+        may_hold_a_call = self._visits and self.journal.unsaved_bytes
+        return bool(callers or holds_a_call or may_hold_a_call or self._failure or not self._inbox.empty)
 
     async def _step(self) -> None:
         arrivals, self._arrivals = self._arrivals, []
