@@ -78,7 +78,7 @@ class Account:
         """
         if after is not None and after < self._finished_read:
             return
-        this_read = self._streams.head_reads = self._streams.head_reads + 1
+        this_read = self._streams.count_head_read()
         known = self._head
         newest = await self._streams.store.head(self.name)
         if newest.seq <= known.seq and newest != known:

@@ -159,6 +159,11 @@ class Streams:
     def key_file(self) -> Path | None:
         return self._source if isinstance(self._source, Path) else None
 
+    def count_head_read(self) -> int:
+        """As one begins. Gives its number."""
+        self.head_reads += 1
+        return self.head_reads
+
     async def keys_at_hand(self) -> Keys | None:
         """The keys if they can be read. Unlike `keys`, this never makes any."""
         with suppress(KeysError, OSError):

@@ -54,7 +54,7 @@ class Tenant:
         """
         if after is not None and after < self._finished_read and self.graph.is_open(trusted=True):
             return self.graph.revision
-        this_read = self._streams.head_reads = self._streams.head_reads + 1
+        this_read = self._streams.count_head_read()
         await self.graph.refresh(trusted=trusted)
         if trusted:
             self._finished_read = max(self._finished_read, this_read)
