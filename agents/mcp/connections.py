@@ -3,23 +3,23 @@
 import asyncio
 import math
 import re
-import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any
 
 import anyio
 import httpx2
-from mcp import StdioServerParameters, stdio_client, types
+from mcp import StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.inbound import find_invalid_x_mcp_header, mcp_param_headers, x_mcp_header_map
 
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import NotConnected, ToolError
 from counterfoil.agents.mcp.link import Link, Throttled, Transport, logger
+from counterfoil.agents.mcp.stdio import pipes
 from counterfoil.agents.mcp.tools import RemoteTool, UserToken
 from counterfoil.agents.retry_after import retry_after
 
@@ -102,27 +102,9 @@ class Stdio(Connection):
             link.doubt()
             raise
 
-    @asynccontextmanager
-    async def _transport(self, link: Link) -> AsyncIterator[Any]:
-        """The SDK's, watched: a process that ends between calls must not look like one that a call killed."""
-        forward, received = anyio.create_memory_object_stream[Any]()
-
-        async def relay() -> None:
-            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                async for message in read:
-                    await forward.send(message)
-            link.close()
-
-        # sys.stderr may have been replaced by something that a process can't write to.
-        async with (
-            forward,
-            received,
-            stdio_client(self._process, sys.__stderr__ or sys.stderr) as (read, write),
-            anyio.create_task_group() as tasks,
-        ):
-            tasks.start_soon(relay)
-            yield received, write
-            tasks.cancel_scope.cancel()
+    def _transport(self, link: Link) -> AbstractAsyncContextManager[Any]:
+        """A process that ends between calls must not look like one that a call killed."""
+        return pipes(self._process, on_end=link.close)
 
 
 def _same(listed: types.Tool, pinned: types.Tool) -> bool:

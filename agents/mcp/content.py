@@ -41,7 +41,7 @@ def data_of(answer: "types.CallToolResult", returns: Any, result: Result, limits
     if answer.structured_content is not None:
         return _unwrapped(answer.structured_content, result)
     with suppress(ValueError):
-        data = _unwrapped(_parse(text_of(answer)), result)
+        data = _unwrapped(parse(text_of(answer)), result)
         if not result.is_list or data is None or isinstance(data, list):
             return data
     if not result.is_list:
@@ -97,11 +97,11 @@ def _unwrapped(data: Any, result: Result) -> Any:
 
 def _item(text: str) -> Any:
     try:
-        return _parse(text)
+        return parse(text)
     except ValueError:  # such as the name of an enum's member
         return text
 
 
-def _parse(text: str) -> Any:
+def parse(text: str) -> Any:
     # The hook is Python code, so other threads get their turn while a long text is parsed.
     return json.loads(text, object_hook=lambda fields: fields)

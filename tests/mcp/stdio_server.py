@@ -39,6 +39,12 @@ def answer(request_id, arguments):
             pass
         case "raise":
             send(id=request_id, error={"code": arguments["code"], "message": "postgres://ann:hunter2@db"})
+        case "chatter":
+            sys.stdout.buffer.write(b"Listening \xff\n\n[1]\n" + b"[" * 100_000 + b"\n")
+            send(id=request_id, result={"content": [{"type": "text", "text": "x" * 500_000}]})
+        case "flood":
+            while True:
+                sys.stdout.write("x" * 2**20)
         case "announce":
             send(method="notifications/tools/list_changed")
             send(id=request_id, result={"content": []})

@@ -95,3 +95,19 @@ async def test_a_frozen_server_is_replaced(folder):
         await attempt(app, "write", do="freeze")
         assert (await attempt(app, "read"))[1]["status"] == "SUCCESS"
         assert [is_alive(pid) for pid in pids(folder)] == [False, True]
+
+
+async def test_lines_that_are_no_messages_are_passed_over(folder, caplog):
+    async with orchestrator(folder.server()) as app:
+        _, seen = await attempt(app, "write", do="chatter")
+    assert seen["result"] == "x" * 500_000 and len(pids(folder)) == 1
+    assert "should log to stderr" in caplog.text and "Listening" not in caplog.text
+
+
+@pytest.mark.long
+async def test_a_server_that_sends_an_endless_message_is_replaced(folder, caplog):
+    async with orchestrator(folder.server()) as app:
+        run, _ = await attempt(app, "write", do="flood")
+        assert len(run.unknown) == 1 and "over 300000000 bytes" in caplog.text
+        assert (await attempt(app, "write", code=1))[1]["result"] == '{"code": 1}'
+        assert [is_alive(pid) for pid in pids(folder)] == [False, True]
