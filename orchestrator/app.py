@@ -53,7 +53,7 @@ from counterfoil.orchestrator.operations.usage import By, GroupUsage, usage
 from counterfoil.orchestrator.operations.verify import KeyChoice, Report, verify, verify_file
 from counterfoil.orchestrator.operations.what_if import Sweep, WhatIf, what_if
 from counterfoil.orchestrator.quota import Quota
-from counterfoil.orchestrator.run import Call, Run, describe
+from counterfoil.orchestrator.run import Call, Run, describe, lightened
 from counterfoil.orchestrator.runtime import commands, recovery
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.gates.gate import Gate
@@ -366,7 +366,7 @@ class Orchestrator:
         """Carry on every run that can move and has no live driver."""
         outside_tools("resume a run")
         self._require_agents("resume a run")
-        return await recovery.recover(self._owner, self._describe)
+        return await recovery.recover(self._owner, lambda journal: lightened(self._describe(journal)))
 
     async def approvals(
         self, *, by: Principal, after: str | None = None, limit: int | None = None
@@ -557,9 +557,9 @@ class Orchestrator:
         """The model tokens that were spent in a period, failed attempts included, the largest group first."""
         return await usage(self._owner.log, by, search.Query(user, tenant, since=since, until=until))
 
-    async def quotas(self, user: Principal | None) -> list[QuotaLeft]:
-        """What this user, and their tenant, have left of each quota."""
-        return await quotas_left(self._owner.log, self._owner.services.catalogue, user)
+    async def quotas(self, user: Principal | None, *, at: datetime | None = None) -> list[QuotaLeft]:
+        """What this user, and their tenant, have left of each quota, or had left `at` an earlier time."""
+        return await quotas_left(self._owner.log, self._owner.services.catalogue, user, at)
 
     async def verify(
         self,

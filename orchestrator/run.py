@@ -3,17 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from counterfoil.agents.agent import Agent
 from counterfoil.agents.files import File
 from counterfoil.agents.messages import Usage
 from counterfoil.credentials import Grant, Principal
+from counterfoil.orchestrator.core.evolve import begin, evolve
 from counterfoil.orchestrator.core.known import in_words
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, CallState, State, Status
 from counterfoil.orchestrator.events import Event, Target
 from counterfoil.orchestrator.log.files import Files
+
+_DETAILS = "user", "usage", "questions", "grants", "calls", "denials", "pending", "unknown"
+MOST_EVENTS_FOLDED_LATER = 1_000
+"""Folding them blocks the event loop."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,13 +100,35 @@ class Run:
     """The calls that were interrupted and may have had their effect."""
     events: Sequence[Event] = field(repr=False)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Only for a field that `lightened` has dropped."""
+            if name not in _DETAILS:
+                raise AttributeError(f"'Run' object has no attribute {name!r}", name=name, obj=self)
+            state = begin(self.events[0])
+            for event in self.events:
+                evolve(state, event)
+            for detail, value in _details(state, None).items():
+                object.__setattr__(self, detail, value)
+            return getattr(self, name)
+
+
+def lightened(run: Run) -> Run:
+    """For holding thousands: the same run, whose details are derived from its events when first asked for.
+
+    Held as objects, they would make every full garbage collection stall the event loop.
+    """
+    if len(run.events) <= MOST_EVENTS_FOLDED_LATER and not any(call.files for call in run.calls):
+        for detail in _DETAILS:
+            object.__delattr__(run, detail)
+    return run
+
 
 def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent], files: Files) -> Run:
     request, ending = state.request, state.ending
-    calls = [(call, describe_call(state, call, files)) for call in state.calls.values()]
     return Run(
         id=state.id,
-        user=request.user,
         agent=request.agent,
         session=request.session,
         prompt=request.prompt,
@@ -110,20 +137,28 @@ def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent],
         output=_output(state, agents.get(request.agent)),
         error=ending.message if ending else None,
         reason=ending.reason if ending else None,
-        usage=state.usage,
         requested_at=moment(request.at),
         trial=request.trial,
         client=request.client,
         forked_from=request.fork.run if request.fork else None,
         dry=request.dry,
-        questions=[_question(state, call) for call in state.waiting.values() if call.question is not None],
-        grants=[agent.grant for agent in state.agents.values()],
-        calls=[shown for call, shown in calls if call.attempts],
-        denials=[shown for call, shown in calls if call.denial],
-        pending=[shown for call, shown in calls if call.phase == "waiting" and call.question is None],
-        unknown=[shown for call, shown in calls if call.unknown],
+        **_details(state, files),
         events=events,
     )
+
+
+def _details(state: State, files: Files | None) -> dict[str, Any]:
+    calls = [(call, describe_call(state, call, files)) for call in state.calls.values()]
+    return {
+        "user": state.request.user,
+        "usage": state.usage,
+        "questions": [_question(state, call) for call in state.waiting.values() if call.question is not None],
+        "grants": [agent.grant for agent in state.agents.values()],
+        "calls": [shown for call, shown in calls if call.attempts],
+        "denials": [shown for call, shown in calls if call.denial],
+        "pending": [shown for call, shown in calls if call.phase == "waiting" and call.question is None],
+        "unknown": [shown for call, shown in calls if call.unknown],
+    }
 
 
 def _question(state: State, call: CallState) -> Question:

@@ -90,22 +90,22 @@ def _hand_over(results: list[tuple[asyncio.Future[Result], Result | Exception]])
 class Turnstile:
     """Lets only so many tasks by in one round of the event loop, in the order in which they came."""
 
-    def __init__(self) -> None:
-        self._passed = 0
+    def __init__(self, per_round: int = WOKEN_AT_ONCE) -> None:
+        self._per_round, self._passed = per_round, 0
         self._queue: deque[asyncio.Future[None]] = deque()
 
     async def wait(self) -> None:
         loop = asyncio.get_running_loop()
         if not self._passed:
             loop.call_soon(self._next_round)
-        if self._passed < WOKEN_AT_ONCE:
+        if self._passed < self._per_round:
             self._passed += 1
         else:
             self._queue.append(turn := loop.create_future())
             await turn
 
     def _next_round(self) -> None:
-        self._passed = min(len(self._queue), WOKEN_AT_ONCE)
+        self._passed = min(len(self._queue), self._per_round)
         for _ in range(self._passed):
             if not (turn := self._queue.popleft()).done():
                 turn.set_result(None)

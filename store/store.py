@@ -32,6 +32,7 @@ from counterfoil.store.selection import Selected, Selection
 from counterfoil.store.sqlite import SQLite
 from counterfoil.store.watcher import Watcher
 
+READERS_PER_ROUND = 12
 GROUP_BYTES = 4 * 2**20
 MAX_BYTES_HASHED_ON_LOOP = 2**20
 MAX_LIMIT = 2**32
@@ -118,7 +119,7 @@ class Store:
                     await asyncio.shield(database.close())
                     raise
                 self._watcher, self._selections = Watcher(database, self.location), {}
-                self._readers = Turnstile()
+                self._readers = Turnstile(READERS_PER_ROUND)
                 self._commits = Batcher(partial(self._commit, database, self._watcher), GROUP_BYTES)
                 self._database, self._opened_by = database, os.getpid()
                 _open_stores.add(self)

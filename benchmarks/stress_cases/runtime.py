@@ -152,21 +152,22 @@ async def restart_under_writes(trial):
 async def recovery(trial):
     count, db, released = 1_400 * trial.factor, trial.folder / "runs.db", asyncio.Event()
     inside = most_inside = 0
+    nearly_all_slots = Limits().max_runs * 9 // 10
 
     async def answer(request):
         nonlocal inside, most_inside
-        if request.messages[0].content == "Last.":  # its tenant has a slot at once, and the rest have queued
-            trial.figures["MB more, with all queued"] = megabytes() - megabytes_before
-            released.set()
         inside += 1
+        if inside == nearly_all_slots and not released.is_set():
+            await asyncio.sleep(1)  # for the last slots to fill
+            trial.figures["MB more, with every slot taken"] = megabytes() - megabytes_before
+            released.set()
         most_inside = max(most_inside, inside)
         await released.wait()
         inside -= 1
         return "Done."
 
     async with Orchestrator(clerk(never), store=db, limits=Limits(max_runs=1)) as app:
-        await submit_all(app, count - 1)
-        await app.submit("Last.")
+        await submit_all(app, count)
     async with Orchestrator(clerk(answer), store=db) as app, trial.measured():
         megabytes_before = megabytes()
         runs = await app.recover()

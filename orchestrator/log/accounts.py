@@ -22,7 +22,7 @@ from counterfoil.orchestrator.core import quotas
 from counterfoil.orchestrator.core.state import AgentState, CallState
 from counterfoil.orchestrator.log.codec import encode
 from counterfoil.orchestrator.log.records import QuotaCharged, quota_stream
-from counterfoil.orchestrator.log.streams import BrokenLog, Streams
+from counterfoil.orchestrator.log.streams import BrokenLog, Streams, decode_all
 from counterfoil.orchestrator.quota import NOTHING, Quota, Spending
 
 SUMMARY_EVERY = 64
@@ -104,6 +104,23 @@ class Account:
         if self._head == known:  # or a charge of this process has moved it meanwhile
             self._take(events, head)
 
+    async def read_as_of(self, time: float) -> None:
+        """For an account that has read nothing yet. Charges are stored in the order of their times."""
+        # Bisect for the number of the last summary that is no later. The stream's start is number 0.
+        low, high = 0, (await self._streams.store.head(self.name)).seq // SUMMARY_EVERY
+        while low < high:
+            middle = (low + high + 1) // 2
+            is_no_later = await self._charges_until(time, middle * SUMMARY_EVERY, 1)
+            low, high = (middle, high) if is_no_later else (low, middle - 1)
+        first = max(1, low * SUMMARY_EVERY)
+        if charges := await self._charges_until(time, first, SUMMARY_EVERY):
+            self._take(charges, db.Head(first + len(charges) - 1, b""))
+
+    async def _charges_until(self, time: float, seq: int, count: int) -> list[ev.Event]:
+        page = await self._streams.store.read(self.name, seq - 1, limit=count)
+        events = await decode_all(page.records)
+        return [event for event in events if not isinstance(event, QuotaCharged) or event.at <= time]
+
     def _take(self, events: Sequence[ev.Event], head: db.Head) -> None:
         charges = [event for event in events if isinstance(event, QuotaCharged)]
         # The seal covers the stream's length, so a reader can't be made to start after the last summary.
@@ -172,6 +189,12 @@ class Accounts:
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
         self._open: WeakValueDictionary[str, Account] = WeakValueDictionary()
+
+    async def spent_at(self, quota: Quota, user: Principal | None, time: float) -> Spending:
+        """For reports. It reads one summary and the charges after it, and checks no seal."""
+        account = Account(self._streams, quota_stream(quota, user), quota)
+        await account.read_as_of(time)
+        return account.spent(time)
 
     def of(self, quota: Quota, user: Principal | None) -> Account:
         name = quota_stream(quota, user)

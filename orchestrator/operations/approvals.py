@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from counterfoil.agents.specs import ApprovalSpec
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.facts import Facts
@@ -15,6 +14,7 @@ from counterfoil.orchestrator.errors import Conflict, Forbidden, Gone, NotFound
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.operations.edits import read_edit
 from counterfoil.orchestrator.runtime import asking, commands
+from counterfoil.orchestrator.runtime.demands import open_requests, rule_of
 from counterfoil.orchestrator.runtime.services import Services
 
 
@@ -78,11 +78,6 @@ def asked_for_approval(call: CallState) -> bool:
     return call.expires_at is not None and call.question is None
 
 
-def open_requests(state: State) -> dict[str, CallState]:
-    """The calls that wait for an approver, and not for the user's answer."""
-    return {id: call for id, call in state.waiting.items() if call.question is None}
-
-
 async def passes(journal: Journal, call: CallState, given: ev.ApprovalAnswered) -> bool:
     """Whether the judge would take this answer now."""
     graph = journal.tenant.graph.at(await journal.tenant.refresh(trusted=False))
@@ -93,12 +88,6 @@ async def passes(journal: Journal, call: CallState, given: ev.ApprovalAnswered) 
 
 def _expired(call_id: str) -> Gone:
     return Gone(f"Request {call_id} has expired. The user has to ask again.")
-
-
-def rule_of(journal: Journal, call: CallState) -> ApprovalSpec:
-    rule = journal.catalogue.tools[call.tool].approval
-    assert rule
-    return rule
 
 
 async def yes_from(

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Collection, Mapping
 from itertools import starmap
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -10,14 +10,14 @@ from weakref import WeakKeyDictionary
 from counterfoil.agents.specs import ApprovalSpec
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator.catalogue import Catalogue
-from counterfoil.orchestrator.core.related import moment, named
+from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import CallState
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS
-from counterfoil.orchestrator.operations.approvals import open_requests, passes, rule_of, yes_from
+from counterfoil.orchestrator.operations.approvals import passes, yes_from
 from counterfoil.orchestrator.operations.search import (
     NOT_ENDED,
     checked_limit,
@@ -25,6 +25,7 @@ from counterfoil.orchestrator.operations.search import (
     run_stream,
 )
 from counterfoil.orchestrator.run import Call, describe_call
+from counterfoil.orchestrator.runtime.demands import Demand, RunDemands, demands_of, open_requests, rule_of
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.relations import RelationError
 from counterfoil.relations.checker import Checker
@@ -45,7 +46,7 @@ async def waiting_calls(
     if limit is not None:
         checked_limit(limit)
     found, approver = [], None if by is None else _Approver(services, by)
-    async for journal, call in _unexpired_requests(services.log, tenant, after, approver):
+    async for journal, call in _unexpired_requests(services, tenant, after, approver):
         if approver and not await approver.may_answer(journal, call):
             continue
         found.append(Waiting(describe_call(journal.state, call), rule_of(journal, call)))
@@ -60,36 +61,26 @@ async def may_answer(services: Services, journal: Journal, call: CallState, by: 
     return bool(tool and tool.approval) and await _Approver(services, by).may_answer(journal, call)
 
 
-class _Demand(NamedTuple):
-    """Some of what a waiting call asks of its approver."""
-
-    tenant: str
-    catalogue: str
-    permission: str
-    relations: tuple[tuple[str, str], ...]
-    """Each with its object. Those that the host may know more of are left out."""
-
-
 class _Demands:
     """Of the runs that this process has read. A run that is not for a user need not be read again."""
 
     def __init__(self) -> None:
-        self._of_run: dict[Listed, set[_Demand]] = {}
-        self.runs: defaultdict[_Demand, dict[Listed, str | None]] = defaultdict(dict)
+        self._of_run: dict[Listed, set[Demand]] = {}
+        self.runs: defaultdict[Demand, dict[Listed, str | None]] = defaultdict(dict)
         """Each with its requester, if they may not answer it themselves."""
 
-    def note(self, run: Listed, journal: Journal, calls: Iterable[CallState]) -> None:
-        state, noted = journal.state, self._of_run.setdefault(run, set())
-        for call in calls:
-            rule = rule_of(journal, call)
-            needs = [need for need in rule.requires if not need.lookup]
-            objects = named(needs, call.arguments or {}, journal.catalogue.limits.max_objects)
-            relations = tuple((need.relation, name) for need, names in objects.items() for name in names)
-            noted.add(demand := _Demand(state.tenant, state.catalogue, rule.permission, relations))
-            if rule.allow_self or state.user is None:
-                self.runs[demand][run] = None
-            else:
-                self.runs[demand].setdefault(run, state.user.id)
+    def note(self, run: Listed, demands: RunDemands) -> None:
+        *_, length = run
+        if demands.length == length:
+            self._of_run[run] = set(demands.requesters)
+            for demand, requester in demands.requesters.items():
+                self.runs[demand][run] = requester
+
+    def adopt(self, listed: frozenset[Listed], read_before: Mapping[str, RunDemands]) -> None:
+        for run in listed.difference(self._of_run):
+            *_, stream, _ = run
+            if demands := read_before.get(stream):
+                self.note(run, demands)
 
     def keep_only(self, listed: frozenset[Listed]) -> None:
         for run in set(self._of_run) - listed:
@@ -99,7 +90,7 @@ class _Demands:
                     del self.runs[demand]
 
     def worth_reading(
-        self, listed: frozenset[Listed], user_id: str, unmet: Collection[_Demand]
+        self, listed: frozenset[Listed], user_id: str, unmet: Collection[Demand]
     ) -> set[Listed]:
         found = set(listed.difference(self._of_run))
         for demand in self.runs.keys() - unmet:
@@ -125,7 +116,7 @@ class _Approver:
         by = await self._in_tenant(journal.state.tenant, journal.state.catalogue)
         return await passes(journal, call, await yes_from(self._services, journal, call, by))
 
-    async def might_meet(self, demand: _Demand) -> bool:
+    async def might_meet(self, demand: Demand) -> bool:
         """False only where the judge would refuse. It allows nothing."""
         log, by = self._services.log, await self._in_tenant(demand.tenant, demand.catalogue)
         if not by.has(demand.permission):
@@ -160,18 +151,19 @@ def _approvers_permissions(catalogue: Catalogue) -> frozenset[str]:
 
 
 async def _unexpired_requests(
-    log: Log, tenant: str | None, after: str | None, approver: _Approver | None
+    services: Services, tenant: str | None, after: str | None, approver: _Approver | None
 ) -> AsyncIterator[tuple[Journal, CallState]]:
     """Runs are read one at a time, so a page reads only as many as it needs."""
     if after is not None and not (isinstance(after, str) and "/" in after):
         raise BadRequest(f'To page, give the last call that you have as "RUN/CALL", not {after!r:.80}.')
+    log = services.log
     last_run, _, last_call = (after or "").partition("/")
     first = await run_stream(log, last_run) if after else None
     demands = _DEMANDS.setdefault(log, defaultdict(_Demands))[tenant]
-    for run in await _candidates(log, tenant, demands, approver):
+    for run in await _candidates(services, tenant, demands, approver):
         if first and run < (first.created_at, first.cursor):
             continue
-        *_, stream, length = run
+        *_, stream, _ = run
         run_id, journal = stream.removeprefix(RUNS), None
         await asyncio.sleep(0)  # SQLite may answer without letting other tasks run
         with passing_over_damage():
@@ -180,8 +172,7 @@ async def _unexpired_requests(
             continue
         # Nobody is asked to approve the calls of a dry fork, since none of them will run.
         requests = {} if journal.state.request.dry else open_requests(journal.state)
-        if journal.head.seq == length:
-            demands.note(run, journal, requests.values())
+        demands.note(run, demands_of(journal))
         call_ids = list(journal.state.calls)
         if run_id == last_run and last_call in call_ids:
             call_ids = call_ids[call_ids.index(last_call) + 1 :]
@@ -192,13 +183,14 @@ async def _unexpired_requests(
 
 
 async def _candidates(
-    log: Log, tenant: str | None, demands: _Demands, approver: _Approver | None
+    services: Services, tenant: str | None, demands: _Demands, approver: _Approver | None
 ) -> list[Listed]:
     """The unfinished runs that have asked for an approval, oldest first."""
     labels = [("had", "approval")] if tenant is None else [("had", "approval"), ("tenant", tenant)]
-    unmet = set()
-    if approver:
-        unmet = {demand async for demand in paced([*demands.runs]) if not await approver.might_meet(demand)}
-    listed = await log.store.all_in_states(NOT_ENDED, labels)
+    listed = await services.log.store.all_in_states(NOT_ENDED, labels)
     demands.keep_only(listed)
-    return sorted(demands.worth_reading(listed, approver.user.id, unmet) if approver else listed)
+    if approver is None:
+        return sorted(listed)
+    demands.adopt(listed, services.demands)
+    unmet = {demand async for demand in paced([*demands.runs]) if not await approver.might_meet(demand)}
+    return sorted(demands.worth_reading(listed, approver.user.id, unmet))

@@ -1,6 +1,7 @@
 """What is left of a user's quotas."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 
 from counterfoil.credentials import Principal
@@ -20,14 +21,20 @@ class QuotaLeft:
     totals: dict[str, Decimal]
 
 
-async def quotas_left(log: Log, catalogue: Catalogue, user: Principal | None) -> list[QuotaLeft]:
+async def quotas_left(
+    log: Log, catalogue: Catalogue, user: Principal | None, at: datetime | None
+) -> list[QuotaLeft]:
     """A quota per run is whole, as it would be for the user's next run."""
     if not isinstance(user, Principal | None):
         raise BadRequest('Give the user as a Principal, such as Principal("user:ann", tenant="north").')
+    if at is not None and not (isinstance(at, datetime) and at.tzinfo):
+        raise BadRequest(f"at= takes a datetime with a time zone, not {at!r:.80}.")
     found = []
     for quota in catalogue.quotas:
         spent = NOTHING
-        if quota.per != "run":
+        if quota.per != "run" and at and at.timestamp() < log.now():
+            spent = await log.accounts.spent_at(quota, user, at.timestamp())
+        elif quota.per != "run":
             account = log.accounts.of(quota, user)
             await account.refresh(trusted=not log.store.read_only)
             spent = account.spent(log.now())

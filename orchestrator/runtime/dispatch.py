@@ -97,6 +97,9 @@ class Dispatcher(ABC, Generic[D]):
         none of this dispatcher's is returned as it stands.
         """
 
+    async def wait_for_room(self, tenant: str) -> None:
+        """Until the runs of this tenant that have queued here so far have had their turn."""
+
     async def recover(self, run_id: str, drive: D) -> Journal | None:
         """Settle a run that `take` has set going. None if another process came to drive it first."""
         return await self.settle(run_id, drive=drive, caller=False)

@@ -25,7 +25,7 @@ class Driver:
     def __init__(self, services: Services, access: WriteAccess, journal: Journal, fence: ev.Fence) -> None:
         self.journal, self.fence = journal, fence
         self.publisher = Publisher(journal, services.live.of(journal.state.id))
-        self._wake = asyncio.Event()
+        self._wake, self._turnstile = asyncio.Event(), services.deciding
         self._spans = spans_for(services, journal, fence)
         self._tenure = Tenure(journal, fence)
         self._wallet = Wallet(access, journal, self._wake.set)
@@ -80,6 +80,7 @@ class Driver:
     async def _drive(self) -> None:
         while not self._tenure.over and not self._must_stop():
             await self._wake.wait()
+            await self._turnstile.wait()
             self._wake.clear()
             if self._failures:
                 raise self._failures[-1]

@@ -97,6 +97,13 @@ class Embedded(Dispatcher[Drive]):
             with self.locks.when_free(run_id) as freed:
                 await self.wait_for_change(journal.stream, journal.head, freed)
 
+    async def wait_for_room(self, tenant: str) -> None:
+        place_in_queue = self.slots.request(tenant)
+        try:
+            await place_in_queue.granted
+        finally:
+            place_in_queue.release()
+
     async def recover(self, run_id: str, drive: Drive) -> Journal | None:
         await self._join(drive, None, caller=False)
         if not drive.has_driven:

@@ -1,6 +1,6 @@
 """Carries on the runs whose approval requests have expired. Nothing is appended then, so nothing else would.
 
-A waiting run holds no task: all that is kept of it here is its deadline.
+A waiting run holds no task: all that is kept of it is its deadline, and what it demands of an approver.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from counterfoil import store as db
 from counterfoil.orchestrator.errors import Gone
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS
+from counterfoil.orchestrator.runtime.demands import demands_of
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.host import logger
 
@@ -37,6 +38,7 @@ class Expiries:
     def __init__(self, dispatcher: Dispatcher[Any]) -> None:
         self._dispatcher, self._log = dispatcher, dispatcher.log
         self._deadlines: dict[str, Deadline] = {}
+        self._demands = dispatcher.services.demands
 
     async def forever(self) -> None:
         while True:
@@ -54,6 +56,7 @@ class Expiries:
                     await asyncio.sleep(1 / READS_PER_SECOND)
         for stream in self._deadlines.keys() - waiting:
             del self._deadlines[stream]
+            self._demands.pop(stream, None)
 
     def _is_due(self, known: Deadline | None, seq: int) -> bool:
         if known is None or known.seq != seq:
@@ -65,6 +68,7 @@ class Expiries:
         try:
             journal = await Journal.load(self._log, run_id)
             state = journal.state
+            self._demands[journal.stream] = demands_of(journal)
             if (
                 state.status != "waiting"
                 or state.request.agent not in self._dispatcher.services.catalogue.agents

@@ -17,9 +17,11 @@ from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.events import RunRequested
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.runtime.demands import RunDemands
 from counterfoil.orchestrator.runtime.host import Host
 from counterfoil.orchestrator.runtime.live import LiveRuns
 from counterfoil.orchestrator.runtime.relations import Relations, Tenants
+from counterfoil.store.batching import Turnstile
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,10 @@ class Services:
     issuer_name: str
     tracer_provider: Any = None
     live: LiveRuns = field(default_factory=LiveRuns)
+    deciding: Turnstile = field(default_factory=Turnstile)
+    """So that hundreds of replies that arrive together are not all decided in one round of the event loop."""
+    demands: dict[str, RunDemands] = field(default_factory=dict)
+    """By stream. Waiting runs are read for their deadlines anyway, which spares the first inbox the work."""
     tool_threads: Threads = field(init=False)
     instruction_threads: Threads = field(init=False)
     """Apart from the tools', which may be busy for longer than a request can wait."""

@@ -1,11 +1,13 @@
 """An approver's pages, as their browser would ask for them."""
 
+import asyncio
 import re
 
 import pytest
 
 from counterfoil.agents import Quoted, ask
 from counterfoil.orchestrator import Orchestrator
+from counterfoil.store import Store
 from tests.console.desk import (
     ANN,
     APPROVE,
@@ -122,6 +124,26 @@ async def test_the_inbox_follows_the_graph_and_the_run_after_it_has_been_read_on
     await desk.app.approve(run.id, run.pending[0].id, by=MIA)
     await desk.app.resume(run.id)
     assert "Mail invoice" in words(await person.get("/approvals"))
+
+
+async def test_the_first_inbox_reads_no_run_that_was_read_for_its_deadline(tmp_path):
+    class Counting(Store):
+        async def read(self, stream, *args, **options):
+            page = await super().read(stream, *args, **options)
+            reads.append(stream)
+            if stream == "run/last":
+                all_read.set()
+            return page
+
+    reads, all_read = [], asyncio.Event()
+    async with Desk(store=tmp_path / "runs.db").opened() as desk:
+        runs = [await desk.ask(refund(), run_id=name) for name in ("first", "second", "last")]
+    async with Desk(store=Counting(tmp_path / "runs.db")).app as app:
+        await all_read.wait()
+        reads.clear()
+        assert await app.approvals(by=PEOPLE["max"]) == []
+        assert {"run/first", "run/second"}.isdisjoint(reads)
+        assert await app.approvals(by=MIA) == [run.pending[0] for run in runs]
 
 
 async def test_a_request_that_expired_or_was_withdrawn_says_so(desk, clock):

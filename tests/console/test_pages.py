@@ -96,6 +96,15 @@ async def test_the_figures_count_each_event_once_as_runs_go_on(desk, clock):
     assert "tokens 4k of 5M" in page and "amount 500 of 20k" in page and "Still counting" not in page
 
 
+async def test_each_quota_is_plotted_as_it_stood_at_the_end_of_each_day(desk, clock):
+    for amount, days in (40, 1), (60, 6):
+        await desk.ask(refund(amount))
+        clock.advance(days=days)
+    page = (await visitor(desk.app, "ada").get("/overview?span=30d")).text
+    amounts = page.partition("<b>amount</b>")[2]
+    assert re.findall(r": ([\d,]+) spent</title>", amounts) == ["40", *["100"] * 6, "60"]
+
+
 async def test_counting_in_short_spells_comes_to_the_same(desk, clock):
     for _ in range(4):
         await desk.ask(look())

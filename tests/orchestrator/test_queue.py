@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import pickle
 
 import pytest
 
@@ -9,7 +10,7 @@ from counterfoil.agents import Agent, ModelError, call
 from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import Conflict, Limits
-from counterfoil.store import Store
+from counterfoil.store import Store, StoreError
 from tests.world import ANN, BOSS, Latch, of_type, scripted
 
 pytestmark = pytest.mark.anyio
@@ -177,3 +178,72 @@ async def test_callers_whose_runs_are_paused_by_closing_are_told_that_it_is_clos
         for latch in latches:
             await latch.reached.wait()
     assert {type(error) for error in await asyncio.gather(*callers, return_exceptions=True)} == {Conflict}
+
+
+async def test_a_long_backlog_is_recovered_in_order_and_holds_up_no_other_tenant(serve, desk):
+    async with serve(Desk().agent, limits=ONE, replays=False) as app:
+        backlog = [(await app.submit(f"hold {n}", user=ACME)).id for n in range(120)]
+        await app.submit("hello", user=GLOBEX, run_id="other")
+    async with serve(desk.agent, limits=Limits(max_runs=2), replays=False) as app:
+        recovering = asyncio.create_task(app.recover())
+        async for _ in app.watch("other"):  # which drives no run
+            pass
+        recovering.cancel()  # the backlog goes on without its caller
+        desk.released.set()
+        async for _ in app.watch(backlog[-1]):
+            pass
+    assert [prompt for prompt in desk.asked if prompt != "hello"] == [f"hold {n}" for n in range(120)]
+
+
+async def test_closing_in_the_middle_of_a_backlog_tells_the_caller_and_loses_no_run(serve, desk):
+    async with serve(Desk().agent, limits=ONE, replays=False) as app:
+        ids = [(await app.submit("hold")).id for _ in range(60)]
+    async with serve(desk.agent, limits=ONE, replays=False) as app:
+        recovering = asyncio.create_task(app.recover())
+        await desk.holds(1)
+    with pytest.raises(Conflict, match="closing"):
+        await recovering
+    desk.released.set()
+    async with serve(desk.agent, replays=False) as app:
+        assert [run.id for run in await app.recover()] == ids
+
+
+async def test_a_backlog_outlasts_a_failure_of_the_store(serve, desk, db):
+    class Flaky(Store):
+        failures = 1
+
+        async def read(self, stream, *args, **options):
+            if stream == "run/last" and desk.released.is_set() and self.failures:
+                self.failures -= 1
+                raise StoreError("The server is restarting.")
+            return await super().read(stream, *args, **options)
+
+    async with serve(Desk().agent, limits=ONE, replays=False) as app:
+        for number in range(55):
+            await app.submit("hold", run_id=f"run{number}")
+        await app.submit("last", run_id="last")
+    async with serve(desk.agent, store=Flaky(db), limits=ONE, replays=False) as app:
+        recovering = asyncio.create_task(app.recover())
+        await desk.holds(1)
+        desk.released.set()
+        with pytest.raises(StoreError, match="restarting"):
+            await recovering
+        async for _ in app.watch("last"):
+            pass
+        assert (await app.get("last")).output == "last"
+
+
+async def test_a_recovered_run_is_described_as_any_other(serve, office):
+    def clerk(first):
+        turns = [first, call(office.get, order_id=9), call(office.refund, order_id=7, amount=500)]
+        return scripted("clerk", turns, tools=[office.get, office.refund])
+
+    latch = Latch()
+    async with serve(clerk(lambda request: latch.hold())) as app:
+        await app.submit("Go.", user=ANN)
+        await latch.reached.wait()
+    async with serve(clerk(call(office.get, order_id=7))) as app:
+        [run] = await app.recover()
+        assert pickle.loads(pickle.dumps(run)) == run == await app.get(run.id)
+    assert (run.user, len(run.calls), len(run.denials), len(run.pending)) == (ANN, 1, 1, 1)
+    assert not hasattr(run, "cals")

@@ -19,7 +19,7 @@ from counterfoil.agents import (
     tool,
 )
 from counterfoil.credentials import Principal, Scope
-from counterfoil.orchestrator import LogError, Orchestrator, Quota
+from counterfoil.orchestrator import BadRequest, LogError, Orchestrator, Quota
 from tests.world import reasons, results, rewrite, scripted
 
 pytestmark = pytest.mark.anyio
@@ -259,3 +259,21 @@ async def test_a_denial_names_the_same_missing_amount_in_every_process(serve):
         for given, missing in enumerate(names):
             reply = await gate.call("split", dict.fromkeys(names[:given], 1))
             assert f"{missing} must be given as a number" in reply.content
+
+
+@pytest.mark.parametrize("window", [None, timedelta(hours=10)])
+async def test_what_was_left_at_an_earlier_time_is_what_was_said_then(serve, clock, window):
+    quota, said = Quota(per="user", window=window, totals={"amount": 1000}), {}
+    async with serve(
+        payer([call(pay, amount=1)], call(pay, amount=2), call(pay, amount=3)), quotas=[quota]
+    ) as app:
+        for _ in range(45):  # past two summaries
+            said[clock()] = await app.quotas(ANN)
+            clock.advance(minutes=30)
+            await app.run("Pay.", user=ANN)
+            clock.advance(minutes=30)
+        assert {time: await app.quotas(ANN, at=time) for time in said} == said
+        assert len({left.totals["amount"] for [left] in said.values()}) > 10
+        assert await app.quotas(ANN, at=max(said) + 30 * DAY) == await app.quotas(ANN)
+        with pytest.raises(BadRequest, match="time zone"):
+            await app.quotas(ANN, at=max(said).replace(tzinfo=None))

@@ -1,10 +1,12 @@
 """Setting a run going again, once a person has given what it waited for."""
 
 import asyncio
+import logging
 
 from counterfoil.orchestrator.app import Orchestrator
 from counterfoil.orchestrator.errors import Conflict
-from counterfoil.orchestrator.runtime.host import report
+
+logger = logging.getLogger("counterfoil")
 
 OUTCOME_SECONDS = 1
 """How long a request waits for the run, so that the next page can usually say how it went."""
@@ -27,6 +29,6 @@ async def _drive(app: Orchestrator, run_id: str) -> bool:
     except Conflict:
         return False
     except Exception as error:
-        report(f"Run {run_id} could not be carried on.", error)
+        logger.error("Run %s could not be carried on.", run_id, exc_info=error)
         return False
     return True

@@ -1,8 +1,9 @@
 """A tenant's figures, and their plots."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
+from decimal import Decimal
 from typing import NamedTuple
 
 from starlette.responses import Response
@@ -49,6 +50,8 @@ class Meter(NamedTuple):
     quota: str
     spent: float
     most: float
+    plot: Plot
+    """What counted against the bound at the end of each period."""
 
 
 async def show(visit: Visit) -> Response:
@@ -73,7 +76,10 @@ async def show(visit: Visit) -> Response:
         "waits": _waits(periods),
         "tokens": _counts(tokens),
     }
-    meters = [meter for left in await visit.app.quotas(visit.user) for meter in _meters(left)]
+    # The last period is under way, so its end gives the quotas as they stand.
+    ends = [period.start + span.step - timedelta.resolution for period in periods]
+    standings = [await visit.app.quotas(visit.user, at=end) for end in ends]
+    meters = [meter for over_time in zip(*standings, strict=True) for meter in _meters(over_time)]
     return visit.page("overview.html", spans=SPANS, span=span, activity=activity, plots=plots, meters=meters)
 
 
@@ -104,14 +110,23 @@ def _round_up(tallest: float) -> float:
     return float(next(times * power for times in (2, 4, 6, 8, 10) if times * power >= tallest))
 
 
-def _meters(left: QuotaLeft) -> list[Meter]:
-    """A quota per run has no standing to show."""
-    quota = left.quota
-    bounds = [("calls", quota.max_calls, left.calls), ("tokens", quota.max_tokens, left.tokens)]
-    totals = [(name, most, left.totals[name]) for name, most in quota.totals.items()]
-    whose = str(quota).removeprefix("the quota ") + (" (yours)" if quota.per == "user" else "")
-    return [
-        Meter(name, whose, float(most) - float(rest), float(most))
-        for name, most, rest in (*bounds, *totals)
-        if quota.per != "run" and most is not None and rest is not None
+def _meters(over_time: Sequence[QuotaLeft]) -> Iterator[Meter]:
+    """One for each bound. A quota per run has no standing to show."""
+    quota = over_time[0].quota
+    if quota.per == "run":
+        return
+    bounds: list[tuple[str, float | Decimal | None, Sequence[float | Decimal | None]]] = [
+        ("calls", quota.max_calls, [left.calls for left in over_time]),
+        ("tokens", quota.max_tokens, [left.tokens for left in over_time]),
+        *((name, most, [left.totals[name] for left in over_time]) for name, most in quota.totals.items()),
     ]
+    whose = str(quota).removeprefix("the quota ") + (" (yours)" if quota.per == "user" else "")
+    for name, most, rests in bounds:
+        if most is not None:
+            spent = [float(most) - float(rest or 0) for rest in rests]
+            plot = Plot({"spent": spent}, float(most) if any(spent) else 0, short_number, _exact)
+            yield Meter(name, whose, spent[-1], float(most), plot)
+
+
+def _exact(amount: float) -> str:
+    return f"{amount:,.2f}".removesuffix(".00")

@@ -1,5 +1,6 @@
 """Signing in at an OpenID provider, by the code flow with PKCE."""
 
+import logging
 import re
 import time
 from collections.abc import Sequence
@@ -18,12 +19,13 @@ from counterfoil.agents import DefinitionError
 from counterfoil.credentials import Principal
 from counterfoil.credentials.verifier import MAX_AGE_SECONDS, TIMEOUT_SECONDS
 from counterfoil.orchestrator.errors import BadRequest, Forbidden, Unavailable
-from counterfoil.orchestrator.runtime.host import logger
 from counterfoil.orchestrator.web.callers import Resource, identify
 from counterfoil.orchestrator.web.console.doors import Cookie, Door, Endpoints
 from counterfoil.orchestrator.web.console.rendering import render
 from counterfoil.orchestrator.web.oidc import LEEWAY_SECONDS, OIDC
 from counterfoil.orchestrator.web.provider import ALGORITHMS, FAILURES, Provider
+
+logger = logging.getLogger("counterfoil")
 
 MIN_SECRET_CHARACTERS = 24
 ATTEMPT_SECONDS = 600

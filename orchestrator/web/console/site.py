@@ -1,5 +1,6 @@
 """The console's routes, and what every request passes: its origin, its sign-in and the limits."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from urllib.parse import parse_qsl, urlsplit
@@ -10,7 +11,6 @@ from starlette.routing import BaseRoute, Route
 
 from counterfoil.orchestrator.app import Orchestrator
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, NotFound
-from counterfoil.orchestrator.runtime.host import report
 from counterfoil.orchestrator.web.console import access, approvals, overview, runs
 from counterfoil.orchestrator.web.console.doors import Door
 from counterfoil.orchestrator.web.console.rendering import ASSETS, render
@@ -18,6 +18,8 @@ from counterfoil.orchestrator.web.console.visit import AUDIT, OPERATE, Visit
 from counterfoil.orchestrator.web.guard import read_body, require_open
 from counterfoil.orchestrator.web.throttle import Throttle
 from counterfoil.store import StoreError
+
+logger = logging.getLogger("counterfoil")
 
 Page = Callable[[Visit], Awaitable[Response]]
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -114,7 +116,8 @@ def _form(body: bytes) -> dict[str, str]:
 def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, CounterfoilError) and error.status != 500:
         return render(request, "refusal.html", error.status, message=str(error))
-    report("The console failed to answer.", error)  # its text may name another tenant's run, or a database
+    # Its text may name another tenant's run, or a database.
+    logger.error("The console failed to answer.", exc_info=error)
     status = 503 if isinstance(error, StoreError) else 500
     return render(request, "refusal.html", status, message="The server's log has the cause.")
 
