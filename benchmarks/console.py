@@ -2,8 +2,9 @@
 
     python -m benchmarks.console [--runs N] [--folder PATH]
 
-One tenant has all the runs, spread over 28 days. They are sealed copies of four real ones. Pages are asked
-for in this process, through the service's ASGI application. It exits 1 if a later load's ratio is over 2.
+One tenant has all the runs, spread over 28 days. They are sealed copies of four real ones, and each has
+charged a quota. Pages are asked for in this process, through the service's ASGI application, once it has read
+the waiting runs in the background. It exits 1 if a first load's ratio is over 2, or that of later ones.
 """
 
 import argparse
@@ -20,11 +21,12 @@ import httpx2
 from counterfoil.agents import Agent, Approval, ModelReply, Related, Usage, call, tool
 from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator import Orchestrator, Run
+from counterfoil.orchestrator import Orchestrator, Quota, Run
 from counterfoil.orchestrator.app import dispatcher_of
 from counterfoil.orchestrator.log.codec import encode
 from counterfoil.orchestrator.log.labels import labels
 from counterfoil.orchestrator.operations.recording import Recording, Walk
+from counterfoil.orchestrator.quota import Spending
 from counterfoil.orchestrator.web import service
 from counterfoil.store import EMPTY, Append, Entry
 
@@ -74,6 +76,9 @@ PAGES = [
     ("director", "/overview"),
     ("director", "/overview?span=30d"),
 ]
+QUOTA = Quota(per="tenant", window=WEEK, max_calls=50_000)
+NOISE_MS = 20
+"""A first load is a single sample, so a shorter one counts as this."""
 STAFF = Related("staff", "shop:{shop}")
 
 
@@ -105,7 +110,7 @@ def application(store: Path) -> Orchestrator:
     done = ModelReply(text="Done.", usage=Usage(input_tokens=900, output_tokens=100))
     model = ScriptedModel([lambda request: ASKS[request.messages[0].content], done], record=False)
     agent = Agent("clerk", tools=[stock, refund], model=model)
-    return Orchestrator(agent, store=store, relation_model=MODEL, clock=lambda: NOW)
+    return Orchestrator(agent, store=store, relation_model=MODEL, quotas=[QUOTA], clock=lambda: NOW)
 
 
 class Template:
@@ -132,11 +137,22 @@ class Template:
         )
 
 
+async def charge(app: Orchestrator, runs: int) -> None:
+    log = dispatcher_of(app).log
+    account = log.accounts.of(QUOTA, USER)
+    for start in range(0, runs, 100):
+        times = (NOW - 28 * DAY * (1 - number / runs) for number in range(start, start + 100))
+        drafts = [account.draft(Spending(calls=1), at) for at in times]
+        await log.streams.append(*(draft.append for draft in drafts))
+        account.settle(drafts[-1], landed=True)
+
+
 async def fill(path: Path, runs: int) -> None:
     """Of fifty runs, one waits, two were approved and five had a denial."""
     kinds = ["plain"] * 42 + ["denied"] * 5 + ["approved"] * 2 + ["waiting"]
     async with application(path) as app:
         await app.relations.write(TUPLES)
+        await charge(app, runs)
         templates = {}
         for kind in ASKS:
             run = await app.run(kind, user=USER)
@@ -158,6 +174,20 @@ async def authenticate(request) -> Principal:
     return PEOPLE[request.headers["person"]]
 
 
+def client_of(app: Orchestrator) -> httpx2.AsyncClient:
+    site = service(app, url=URL, authenticate=authenticate, console=True, requests_per_minute=10**6)
+    return httpx2.AsyncClient(transport=httpx2.ASGITransport(site), base_url=f"{URL}/console")
+
+
+async def compile_templates() -> None:
+    """On a log of its own, so that neither of the measured ones pays for it."""
+    with tempfile.TemporaryDirectory() as folder:
+        await fill(path := Path(folder) / "runs.db", 1_000)
+        async with application(path) as app:
+            for person, page in PAGES:
+                await load(client_of(app), person, page)
+
+
 async def load(client: httpx2.AsyncClient, person: str, path: str) -> tuple[float, bool]:
     """Its milliseconds, and whether the page is whole."""
     start = time.perf_counter()
@@ -175,10 +205,12 @@ async def measure(folder: Path, most: int) -> bool:
                 print(f"{runs:,} runs written in {time.perf_counter() - start:.0f} s", flush=True)
         for runs in most // 10, most:
             app = await stack.enter_async_context(application(folder / f"console-{runs}.db"))
-            site = service(app, url=URL, authenticate=authenticate, console=True, requests_per_minute=10**6)
-            clients.append(
-                httpx2.AsyncClient(transport=httpx2.ASGITransport(site), base_url=f"{URL}/console")
-            )
+            start = time.perf_counter()
+            while len(dispatcher_of(app).services.demands) < runs // 50:
+                await asyncio.sleep(0.1)
+            print(f"{runs // 50:,} waiting runs read {time.perf_counter() - start:.0f} s after opening")
+            clients.append(client_of(app))
+        await compile_templates()
         print(f"{'ms':52}{'first load':>18}{'later loads':>26}")
         print(f"{'':52}{most // 10:9,}{most:9,}{most // 10:10,}{most:9,}{'ratio':>7}")
         for person, path in PAGES:
@@ -191,7 +223,7 @@ async def measure(folder: Path, most: int) -> bool:
                     took, is_whole = await load(client, person, path)
             rounds = [[(await load(client, person, path))[0] for client in clients] for _ in range(ROUNDS)]
             small, large = map(statistics.median, zip(*rounds, strict=True))
-            ratios.append(large / small)
+            ratios += [first[1] / max(first[0], NOISE_MS), large / small]
             name = f"{person}: {path}"[:50]
             print(
                 f"{name:52}{first[0]:9.0f}{first[1]:9.0f}{small:10.1f}{large:9.1f}{ratios[-1]:7.2f}",

@@ -14,7 +14,7 @@ from counterfoil.orchestrator.operations.quotas import QuotaLeft
 from counterfoil.orchestrator.web.console.rendering import duration, short_number
 from counterfoil.orchestrator.web.console.visit import AUDIT, Visit
 
-COUNTING_SECONDS = 0.5
+COUNTING_SECONDS = 0.3
 """A process's first page shows what it could count in this time, and then loads again."""
 MOST_REASONS = 4
 
