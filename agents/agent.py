@@ -9,12 +9,13 @@ from typing import Any
 
 from counterfoil.agents import threads
 from counterfoil.agents.access import Requires, each
-from counterfoil.agents.arguments import Input, explain
+from counterfoil.agents.arguments import Input
 from counterfoil.agents.callables import is_async, open_signature
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.leniency import read_json
 from counterfoil.agents.messages import Message, Model
+from counterfoil.agents.problems import explain
 from counterfoil.credentials import Principal, Scope
 
 Models = Model | str | Sequence[Model | str]

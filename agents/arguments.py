@@ -9,11 +9,10 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, get_args
 
-from pydantic import ValidationError
 from pydantic_core import core_schema
 
 from counterfoil.agents.annotations import options
-from counterfoil.agents.errors import DefinitionError, ToolError
+from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.leniency import forgive
 from counterfoil.agents.places import Place, listed_values
 from counterfoil.agents.rebuilding import Build, builder
@@ -21,7 +20,6 @@ from counterfoil.agents.schemas import Compact, branches_again, describe, kind_o
 from counterfoil.agents.values import SCALARS, Unfit, is_root_model, members, plain
 from counterfoil.credentials.subschemas import Schema, alternatives, map_children, nested, within
 
-MAX_PROBLEMS = 5
 _NUMBER = re.compile(r"\s*[-+]?[\d.]+\s*")
 _AS_SENT = "x-as-sent"
 _SEQUENCES = (list, tuple, deque)
@@ -199,35 +197,3 @@ def _side_by_side(sent: Any, value: Any) -> Iterable[tuple[str | int, tuple[Any,
         example = min(value, key=lambda item: isinstance(item, str))
         return enumerate((item, example) for item in sent)
     return ()
-
-
-def problems(error: ValueError, *prefix: str) -> list[str]:
-    """Each place that is wrong, with what it should be. The values themselves are left out."""
-    if isinstance(error, ValidationError):
-        found = [(item["loc"], item["msg"]) for item in error.errors(include_url=False, include_input=False)]
-    else:
-        found = [(getattr(error, "path", ()), str(error))]
-    places = [(".".join(map(str, (*prefix, *path))), problem) for path, problem in found]
-    return [f"{place[:100]!r}: {problem}" if place else problem for place, problem in places]
-
-
-def summary(found: list[str]) -> str:
-    more = len(found) - MAX_PROBLEMS
-    return "; ".join(found[:MAX_PROBLEMS]) + (f"; and {more} more." if more > 0 else ".")
-
-
-def explain(error: ValueError) -> str:
-    return summary(problems(error))
-
-
-def unknown_names(sent: Iterable[str], known: Mapping[str, object]) -> list[str]:
-    takes = ", ".join(known) or "none"
-    return [f"{name[:100]!r}: No such argument (it takes {takes})" for name in sent if name not in known]
-
-
-def too_deep(max_nesting: int) -> ToolError:
-    return ToolError(f"The arguments may be nested at most {max_nesting} deep.")
-
-
-def bad_arguments(found: list[str]) -> ToolError:
-    return ToolError(f"Fix the arguments and call again. {summary(found)}")

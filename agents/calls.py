@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from counterfoil.agents.agent import Agent
-from counterfoil.agents.arguments import explain
 from counterfoil.agents.messages import ToolCall
+from counterfoil.agents.problems import explain
 from counterfoil.agents.specs import ASK, DELEGATE
 from counterfoil.agents.tools import Tool
 from counterfoil.agents.values import plain

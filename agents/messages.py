@@ -139,3 +139,7 @@ class Model(Protocol):
     async def reply(self, request: ModelRequest, emit: Emit | None) -> ModelReply:
         """Answer once, without retrying. `emit` takes pieces as they arrive; it is None if nobody listens."""
         ...
+
+
+def is_prompt(message: Message) -> bool:
+    return message.role == "user" and not message.correction

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError
 
-from counterfoil.agents.arguments import explain
 from counterfoil.agents.files import TICKET, File, Tickets
+from counterfoil.agents.problems import explain
 from counterfoil.agents.result_schemas import Declared, Fields
 from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.values import SCALARS, is_root_model, nests_deeper

@@ -10,11 +10,12 @@ from pydantic import Field
 from pydantic.fields import FieldInfo
 
 from counterfoil.agents.annotations import options, shared
-from counterfoil.agents.arguments import Input, bad_arguments, problems, unknown_names
+from counterfoil.agents.arguments import Input
 from counterfoil.agents.callables import docstring_of, innermost, open_signature
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.docstrings import read_docstring
 from counterfoil.agents.errors import DefinitionError, defining
+from counterfoil.agents.problems import bad_arguments, problems, unknown_names
 from counterfoil.agents.results import Result
 from counterfoil.agents.tools import Interface, is_blank
 from counterfoil.credentials import Principal

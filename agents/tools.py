@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from counterfoil.agents import access
 from counterfoil.agents.access import Approval, Related, Requires
-from counterfoil.agents.arguments import bad_arguments, too_deep
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import DefinitionError, ToolError, defining
+from counterfoil.agents.problems import bad_arguments, too_deep
 from counterfoil.agents.results import UNLIMITED, ResultLimits
 from counterfoil.agents.specs import DELEGATE, ToolSpec, VouchSpec, template_fields
 from counterfoil.agents.values import nests_deeper

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from counterfoil.agents.annotations import shared
-from counterfoil.agents.arguments import explain
 from counterfoil.agents.calls import to_text
 from counterfoil.agents.errors import DefinitionError, defining
 from counterfoil.agents.messages import (
@@ -20,7 +19,9 @@ from counterfoil.agents.messages import (
     ModelReply,
     ModelRequest,
     ToolCall,
+    is_prompt,
 )
+from counterfoil.agents.problems import explain
 from counterfoil.agents.schemas import adapter_for
 from counterfoil.agents.signatures import resolve
 
@@ -101,7 +102,7 @@ class Workflow:
         return progress.reply
 
     def _start(self, messages: tuple[Message, ...]) -> _Progress:
-        start = max(index for index, message in enumerate(messages) if _is_prompt(message))
+        start = max(index for index, message in enumerate(messages) if is_prompt(message))
         prompt: str | BaseModel = messages[start].content
         if self._prompt_type is not None:
             try:
@@ -146,13 +147,9 @@ class Workflow:
         progress.reply = ModelReply(calls=calls)
 
 
-def _is_prompt(message: Message) -> bool:
-    return message.role == "user" and not message.correction
-
-
 def _continues(seen: tuple[Message, ...], messages: tuple[Message, ...]) -> bool:
     # The name alone isn't trusted: two stores can each hold a run with the same id.
-    return messages[: len(seen)] == seen and not any(map(_is_prompt, messages[len(seen) :]))
+    return messages[: len(seen)] == seen and not any(map(is_prompt, messages[len(seen) :]))
 
 
 def _same(recorded: ToolCall, asked: ToolCall) -> bool:

@@ -74,3 +74,8 @@ def tenant_of(user: Principal | None) -> str:
 def same_user(one: Principal | None, other: Principal | None) -> bool:
     """Whatever permissions each carries. Two tenants may each have a user of one name."""
     return one is not None and other is not None and (one.id, one.tenant) == (other.id, other.tenant)
+
+
+def checked_tenant(name: str) -> str:
+    """By the rule that a user's tenant follows."""
+    return Principal("user:any", tenant=name).tenant

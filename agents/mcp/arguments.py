@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from counterfoil.agents.arguments import bad_arguments, problems, unknown_names
 from counterfoil.agents.errors import DefinitionError
 from counterfoil.agents.leniency import forgive, whole
 from counterfoil.agents.mcp.validation import Validator
 from counterfoil.agents.places import Place
+from counterfoil.agents.problems import bad_arguments, problems, unknown_names
 from counterfoil.agents.schemas import kind_of
 from counterfoil.agents.values import Unfit, plain
 from counterfoil.credentials import Kind

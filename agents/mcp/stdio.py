@@ -64,6 +64,8 @@ async def _read(
                 line = await lines.receive_until(b"\n", MAX_MESSAGE_BYTES)
                 if message := await in_thread_if_large(len(line), partial(_message, line)):
                     await deliver.send(message)
+                else:
+                    await anyio.sleep(0)  # thousands of such lines may be in the buffer
     except anyio.DelimiterNotFound:
         logger.error("A server sent a message of over %d bytes, so it is stopped.", MAX_MESSAGE_BYTES)
     on_end()
@@ -92,15 +94,24 @@ async def _write(
 
 async def _stop(process: Process) -> None:
     """In the order that the protocol asks for: close its input, then SIGTERM, then SIGKILL."""
-    assert process.stdin and process.stdout
-    with anyio.move_on_after(EXIT_SECONDS):
-        with suppress(*_PIPE_GONE):
-            await process.stdin.aclose()
-            # A process that can't write may never see that its input has ended.
-            async for _ in process.stdout:
-                pass
-        await process.wait()
+    assert process.stdin
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(_discard_output, process)
+        with anyio.move_on_after(EXIT_SECONDS):
+            with suppress(*_PIPE_GONE):
+                await process.stdin.aclose()
+            while process.returncode is None:  # `wait` may also wait for a child that has inherited the pipes
+                await anyio.sleep(0.01)
+        tasks.cancel_scope.cancel()
     if process.returncode is None:
         await terminate_posix_process_tree(process, EXIT_SECONDS)
     with anyio.move_on_after(EXIT_SECONDS), suppress(*_PIPE_GONE):
         await process.aclose()
+
+
+async def _discard_output(process: Process) -> None:
+    """A process that can't write may never see that its input has ended."""
+    assert process.stdout
+    with suppress(*_PIPE_GONE):
+        async for _ in process.stdout:
+            pass

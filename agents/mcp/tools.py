@@ -7,11 +7,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from counterfoil.agents.access import Approval, Related, Requires, each
-from counterfoil.agents.arguments import bad_arguments, problems
 from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import NotConnected, ToolError, defining
 from counterfoil.agents.leniency import EXACT_BELOW
 from counterfoil.agents.mcp.content import data_of, size_of, text_of
+from counterfoil.agents.problems import bad_arguments, problems
 from counterfoil.agents.results import UNLIMITED, Result, ResultLimits
 from counterfoil.agents.specs import template_fields
 from counterfoil.agents.targets import Known

@@ -291,8 +291,9 @@ async def _change(
     place: Place, tenant: str, plan: Callable[[Planner, datetime], Change], *, brings_model: bool = False
 ) -> tuple[Change, int]:
     """Only a model, the files' or the application's, can be the first thing in a database."""
+    from counterfoil.credentials.principal import checked_tenant
     from counterfoil.orchestrator.app import setup_of
-    from counterfoil.orchestrator.operations.relations import change_graph, checked_tenant
+    from counterfoil.orchestrator.operations.relations import change_graph
     from counterfoil.relations.changes import read_model
 
     tenant, create = checked_tenant(tenant), brings_model or bool(place.app)

@@ -215,7 +215,8 @@ async def _serve_stdio(
     drain_seconds: int,
 ) -> None:
     from counterfoil.orchestrator.app import setup_of
-    from counterfoil.orchestrator.web.mcp_tools import ServedTools, check_approval_url
+    from counterfoil.orchestrator.web.addresses import check_approval_url
+    from counterfoil.orchestrator.web.mcp_tools import ServedTools
     from counterfoil.orchestrator.web.processes import serve_stdio
 
     setup = setup_of(app)

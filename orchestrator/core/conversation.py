@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from counterfoil.agents.messages import Message
+from counterfoil.agents.messages import Message, is_prompt
 from counterfoil.agents.specs import AgentSpec
 
 WITHDRAWN = Message(role="user", content="This run is left out of later requests.", correction=True)
@@ -38,10 +38,6 @@ def usable(history: Sequence[Message]) -> list[Message]:
         else:
             kept.append(message)
     return kept
-
-
-def is_prompt(message: Message) -> bool:
-    return message.role == "user" and not message.correction
 
 
 def _recent(messages: Sequence[Message], most: int | None) -> Sequence[Message]:

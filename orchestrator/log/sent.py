@@ -4,13 +4,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from counterfoil.agents.arguments import bad_arguments, problems, too_deep
 from counterfoil.agents.errors import ToolError
 from counterfoil.agents.leniency import forgive, read_json
 from counterfoil.agents.places import Place
+from counterfoil.agents.problems import bad_arguments, problems, too_deep
+from counterfoil.agents.specs import DELEGATE
+from counterfoil.agents.toolkit import Toolkit
 from counterfoil.agents.values import nests_deeper
 from counterfoil.credentials.subschemas import within
+from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.delegation import asked_scope
+from counterfoil.orchestrator.core.questions import is_question
+from counterfoil.orchestrator.core.state import CallState
 
 _ANY_ARGUMENTS = Place([{"type": ["object", "null"]}], within({}))
 _DELEGATION = Place(
@@ -42,6 +47,17 @@ def parse(raw: str, max_nesting: int) -> dict[str, Any]:
     if nests_deeper(sent, max_nesting):
         raise too_deep(max_nesting)
     return sent
+
+
+def frozen_arguments(call: CallState, catalogue: Catalogue, toolkit: Toolkit | None) -> dict[str, Any]:
+    """Those that the call is checked on. Without the code, a tool's are taken as they were sent."""
+    max_nesting = catalogue.limits.max_nesting
+    sent = parse(call.raw, max_nesting)
+    if call.tool == DELEGATE:
+        return freeze_delegation(sent)
+    if is_question(catalogue, call.tool):
+        return freeze_question(sent)
+    return sent if toolkit is None else toolkit.tools[call.tool].freeze(sent, max_nesting)
 
 
 def freeze_question(sent: dict[str, Any]) -> dict[str, Any]:

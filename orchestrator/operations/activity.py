@@ -15,13 +15,12 @@ from weakref import WeakKeyDictionary
 
 from counterfoil import store as db
 from counterfoil.agents.messages import Usage
-from counterfoil.credentials.principal import tenant_of
+from counterfoil.credentials.principal import checked_tenant, tenant_of
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS
-from counterfoil.orchestrator.operations.relations import checked_tenant
 from counterfoil.orchestrator.operations.search import NOT_ENDED, PAGE, passing_over_damage
 
 HOUR = 3600

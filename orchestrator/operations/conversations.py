@@ -9,11 +9,10 @@ from itertools import zip_longest
 from typing import Literal
 
 from counterfoil.agents import File
-from counterfoil.agents.messages import Message
+from counterfoil.agents.messages import Message, is_prompt
 from counterfoil.credentials import Principal
 from counterfoil.credentials.principal import same_user
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.conversation import is_prompt
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, Status
 from counterfoil.orchestrator.errors import BadRequest, Gone, NotFound

@@ -95,7 +95,7 @@ class _Demands:
         found = set(listed.difference(self._of_run))
         for demand in self.runs.keys() - unmet:
             found.update(run for run, requester in self.runs[demand].items() if requester != user_id)
-        return found
+        return found & listed  # another request may have noted a run at another length meanwhile
 
 
 _DEMANDS: WeakKeyDictionary[Log, defaultdict[str | None, _Demands]] = WeakKeyDictionary()

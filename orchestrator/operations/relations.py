@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime
 
-from counterfoil.credentials import Principal
+from counterfoil.credentials.principal import checked_tenant
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.errors import NotFound
 from counterfoil.orchestrator.log.log import Log
@@ -12,10 +12,6 @@ from counterfoil.orchestrator.runtime.relations import Tenants
 from counterfoil.relations.changes import Change, ModelSource
 from counterfoil.relations.planning import Planner
 from counterfoil.relations.snapshot import Snapshot
-
-
-def checked_tenant(name: str) -> str:
-    return Principal("user:any", tenant=name).tenant
 
 
 async def change_graph(

@@ -24,7 +24,7 @@ from counterfoil.orchestrator.core.quotas import counting, covers
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState
 from counterfoil.orchestrator.core.trace import Refusal
 from counterfoil.orchestrator.core.turns import filter_tools, on_replied, take_turn
-from counterfoil.orchestrator.log.sent import freeze_delegation, freeze_question, parse
+from counterfoil.orchestrator.log.sent import frozen_arguments
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.orchestrator.quota import Quota
@@ -282,15 +282,9 @@ class Retrial:
 
     def _coerce(self, call: CallState) -> str | None:
         """Give the call the arguments that it would be checked on, or else say why it has none."""
-        code, max_nesting = self._changes.code, self.walk.facts.catalogue.limits.max_nesting
+        code = self._changes.code
         try:
-            sent = parse(call.raw, max_nesting)
-            if call.tool == DELEGATE:
-                call.arguments = freeze_delegation(sent)
-            elif is_question(self.walk.facts.catalogue, call.tool):
-                call.arguments = freeze_question(sent)
-            else:
-                call.arguments = code.toolkit.tools[call.tool].freeze(sent, max_nesting) if code else sent
+            call.arguments = frozen_arguments(call, self.walk.facts.catalogue, code.toolkit if code else None)
         except Exception as error:  # a tool's own validator may raise anything, and the call is then denied
             call.arguments = None
             return str(error.message) if isinstance(error, ToolError) else repr(error)

@@ -11,17 +11,15 @@ from counterfoil.agents.context import ToolContext
 from counterfoil.agents.errors import ToolError
 from counterfoil.agents.files import NoContent, in_memory
 from counterfoil.agents.results import ResultLimits, TooLarge, WithFiles
-from counterfoil.agents.specs import DELEGATE
 from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.tools import Tool
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.denials import UNKNOWN
-from counterfoil.orchestrator.core.questions import is_question
 from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.log.codec import storable
 from counterfoil.orchestrator.log.files import Files
-from counterfoil.orchestrator.log.sent import freeze_delegation, freeze_question, parse
+from counterfoil.orchestrator.log.sent import frozen_arguments
 from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.dry_runs import RecordedResults
 from counterfoil.orchestrator.runtime.host import is_ours, logger, report
@@ -65,13 +63,7 @@ class Calling:
 
     def _freeze(self, state: State, call: CallState) -> ev.CallPrepared:
         try:
-            sent = parse(call.raw, self._limits.max_nesting)
-            if call.tool == DELEGATE:
-                frozen = freeze_delegation(sent)
-            elif is_question(self._catalogue, call.tool):
-                frozen = freeze_question(sent)
-            else:
-                frozen = self._toolkit.tools[call.tool].freeze(sent, self._limits.max_nesting)
+            frozen = frozen_arguments(call, self._catalogue, self._toolkit)
             return storable(ev.CallPrepared(call=call.id, arguments=frozen), self._redact)
         except ToolError as error:
             problem = str(error.message)

@@ -6,7 +6,6 @@ slot is never held by a run that needs another run to move first. While it waits
 
 import asyncio
 import random
-import traceback
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -91,7 +90,6 @@ class Drive:
                 error.add_note(f"Run {self.run_id} has stopped. It will go on once the cause is mended.")
                 if not rest_seconds:
                     logger.error("Run %s has stopped, and will be tried again: %s", self.run_id, error)
-                traceback.clear_frames(error.__traceback__)  # or only the collector could free the driver
                 self._report(error)
                 self.outcome = asyncio.get_running_loop().create_future()
             rest_seconds = min(2 * rest_seconds or FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
@@ -169,7 +167,10 @@ class Drive:
         self._fence = (journal.state.fence[0] + 1, 0)
         self._driver, task = self._embedded.drivers.start(access, journal, self._fence, blocker)
         self._driver.publisher.listeners, self.has_driven = self.listeners, True
-        await task
+        try:
+            await task
+        finally:
+            del task  # its error refers to this frame, so only the collector could free a failed driver
         self._driver, self.told_seq = None, journal.head.seq
         self.ended = journal if journal.state.ending else None
         return True

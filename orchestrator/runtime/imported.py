@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from pydantic import ValidationError
 
-from counterfoil.agents.arguments import explain
 from counterfoil.agents.files import File
 from counterfoil.agents.messages import Message
+from counterfoil.agents.problems import explain
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.events import RunRequested
 from counterfoil.orchestrator.limits import Limits

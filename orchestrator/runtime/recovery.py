@@ -1,10 +1,13 @@
 """Finding the runs that can move and have no driver, and carrying them on."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from counterfoil import store as db
+from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.errors import Gone, LogError
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
@@ -19,6 +22,8 @@ QUEUED_AT_ONCE = 50
 """Of one tenant. The rest wait as bare ids, since each queued run makes a full garbage collection longer."""
 RETRY_SECONDS = 2
 T = TypeVar("T")
+Found = tuple[str, ev.Fence, bool]
+"""A run's id, with its fence and whether it was abandoned, as they stood when it was found."""
 
 
 async def recover(dispatcher: Dispatcher[D], describe: Callable[[Journal], T]) -> list[T]:
@@ -26,11 +31,7 @@ async def recover(dispatcher: Dispatcher[D], describe: Callable[[Journal], T]) -
     await dispatcher.services.write_access()
     recovery = _Recovery(dispatcher)
     run_ids = await _unfinished(dispatcher.log)
-    backlogs: dict[str, list[str]] = {}
-    for run_id in run_ids:
-        if journal := await recovery.load_if_due(run_id):
-            backlogs.setdefault(journal.state.tenant, []).append(run_id)
-    await recovery.work_off(backlogs)
+    await recovery.carry_on(run_ids)
     # Only now, so that the garbage collector never has to go through both the results and the drivers.
     settled = (await _load(dispatcher.log, run_id) for run_id in run_ids if run_id in recovery.settled)
     return [describe(journal) async for journal in settled if journal]
@@ -63,26 +64,73 @@ class _Recovery(Generic[D]):
     def __init__(self, dispatcher: Dispatcher[D]) -> None:
         self._dispatcher = dispatcher
         self.settled: set[str] = set()
+        self._backlogs: dict[str, deque[Found]] = {}
+        """By tenant. Each has a task that works it off."""
+        self._queued: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
         self._caller_may_go = asyncio.Event()
 
-    async def load_if_due(self, run_id: str) -> Journal | None:
+    async def carry_on(self, run_ids: list[str]) -> None:
+        self._spawn(self._find_all(run_ids))
+        await self._caller_may_go.wait()
+        if isinstance(self._failure, asyncio.CancelledError):
+            self._dispatcher.require_open()
+        if self._failure:
+            raise self._failure
+
+    async def _find_all(self, run_ids: list[str]) -> None:
+        for run_id in run_ids:
+            await self._until_store_answers(partial(self._find, run_id))
+
+    async def _find(self, run_id: str) -> None:
+        if journal := await self._load_if_due(run_id):
+            state = journal.state
+            if state.tenant not in self._backlogs:
+                self._backlogs[state.tenant] = deque()
+                self._spawn(self._work_off(state.tenant))
+            self._backlogs[state.tenant].append((run_id, state.fence, state.abandoned))
+
+    async def _load_if_due(self, run_id: str) -> Journal | None:
         log = self._dispatcher.log
         if (journal := await _load(log, run_id)) is None:
             return None
         is_ours = journal.state.request.agent in self._dispatcher.services.catalogue.agents
         return journal if is_ours and journal.state.can_move(log.now()) else None
 
-    async def work_off(self, backlogs: dict[str, list[str]]) -> None:
-        for tenant, run_ids in backlogs.items():
-            self._track(self._dispatcher.spawn_watch(self._queue(tenant, run_ids)))
-        if self._tasks:
-            await self._caller_may_go.wait()
-        if isinstance(self._failure, asyncio.CancelledError):
-            self._dispatcher.require_open()
-        if self._failure:
-            raise self._failure
+    async def _work_off(self, tenant: str) -> None:
+        while backlog := self._backlogs[tenant]:
+            if self._queued[tenant] == QUEUED_AT_ONCE:
+                await self._dispatcher.wait_for_room(tenant)
+                del self._queued[tenant]
+            self._queued[tenant] += 1
+            await self._until_store_answers(partial(self._take, *backlog.popleft()))
+        del self._backlogs[tenant]
+
+    async def _take(self, run_id: str, fence: ev.Fence, was_abandoned: bool) -> None:
+        if (journal := await self._load_if_due(run_id)) is None:
+            return
+        driven_elsewhere = journal.state.fence > fence
+        caller_left = journal.state.abandoned and not was_abandoned
+        if not driven_elsewhere and not caller_left and (drive := await self._dispatcher.take(journal)):
+            self._track(self._dispatcher.spawn(self._settle(run_id, drive)))
+
+    async def _settle(self, run_id: str, drive: D) -> None:
+        if await self._dispatcher.recover(run_id, drive):
+            self.settled.add(run_id)
+
+    async def _until_store_answers(self, work: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                return await work()
+            except db.StoreError as error:
+                self._note_failure(error)
+                if isinstance(error, Damaged):
+                    return None
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._track(self._dispatcher.spawn_watch(work))
 
     def _track(self, task: "asyncio.Task[None]") -> None:
         self._tasks.add(task)
@@ -90,30 +138,12 @@ class _Recovery(Generic[D]):
 
     def _finished(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
-        self._failure = self._failure or (asyncio.CancelledError() if task.cancelled() else task.exception())
+        if error := asyncio.CancelledError() if task.cancelled() else task.exception():
+            self._note_failure(error)
         if not self._tasks:
             self._caller_may_go.set()
 
-    async def _queue(self, tenant: str, run_ids: list[str]) -> None:
-        for number, run_id in enumerate(run_ids):
-            if number and number % QUEUED_AT_ONCE == 0:
-                await self._dispatcher.wait_for_room(tenant)
-            while not await self._try_to_take(run_id):
-                await asyncio.sleep(RETRY_SECONDS)
-
-    async def _try_to_take(self, run_id: str) -> bool:
-        """False if the store failed. That may last, so the caller is told at once."""
-        try:
-            if (journal := await self.load_if_due(run_id)) and (
-                drive := await self._dispatcher.take(journal)
-            ):
-                self._track(self._dispatcher.spawn(self._settle(run_id, drive)))
-        except db.StoreError as error:
-            self._failure = self._failure or error
+    def _note_failure(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        if isinstance(error, db.StoreError):  # that may last, so the caller doesn't wait for the other runs
             self._caller_may_go.set()
-            return isinstance(error, Damaged)
-        return True
-
-    async def _settle(self, run_id: str, drive: D) -> None:
-        if await self._dispatcher.recover(run_id, drive):
-            self.settled.add(run_id)

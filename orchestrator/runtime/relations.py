@@ -6,7 +6,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from counterfoil.agents.errors import DefinitionError
-from counterfoil.credentials import Principal
+from counterfoil.credentials.principal import checked_tenant
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.log.large_changes import TUPLES_PER_PIECE
@@ -228,4 +228,4 @@ class AllRelations(Relations):
     """The default tenant's graph, and the way to the others'. A tool gets only its own tenant's."""
 
     def tenant(self, name: str) -> Relations:
-        return Relations(self._tenants, Principal("user:any", tenant=name).tenant)  # the same rule for names
+        return Relations(self._tenants, checked_tenant(name))

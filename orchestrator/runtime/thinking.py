@@ -13,11 +13,12 @@ from counterfoil.agents.messages import (
     ModelReply,
     ModelRequest,
     ToolDefinition,
+    is_prompt,
 )
 from counterfoil.agents.metering import Meter, current_meter
 from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.conversation import SUMMARY_HEADING, Overflow, clipped, is_prompt
+from counterfoil.orchestrator.core.conversation import SUMMARY_HEADING, Overflow, clipped
 from counterfoil.orchestrator.core.requests import definitions, model_request
 from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.log.codec import storable

@@ -1,4 +1,4 @@
-"""Which addresses may carry a token."""
+"""The addresses that an operator gives: which may carry a token, and where a call is approved."""
 
 from ipaddress import ip_address
 
@@ -31,3 +31,12 @@ def origin_of(url: AnyHttpUrl) -> str:
     """As a browser sends it."""
     is_default_port = url.port == {"http": 80, "https": 443}[url.scheme]
     return f"{url.scheme}://{url.host}" + ("" if is_default_port else f":{url.port}")
+
+
+def check_approval_url(template: str | None) -> None:
+    if template is not None and not (template.startswith(("https://", "http://")) and "{run}" in template):
+        raise DefinitionError("The approval URL is a pattern, such as https://example.com/{run}/{call}")
+
+
+def approval_link(template: str, run_id: str, call_id: str) -> str:
+    return template.replace("{run}", run_id).replace("{call}", call_id)

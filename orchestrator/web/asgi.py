@@ -16,7 +16,7 @@ from counterfoil import store as db
 from counterfoil.agents import DefinitionError
 from counterfoil.orchestrator.app import Orchestrator, dispatcher_of, is_open, setup_of
 from counterfoil.orchestrator.errors import Unavailable
-from counterfoil.orchestrator.web.addresses import is_loopback, origin_of, secure_url
+from counterfoil.orchestrator.web.addresses import check_approval_url, is_loopback, origin_of, secure_url
 from counterfoil.orchestrator.web.callers import Anonymous, Authenticate, Resource
 from counterfoil.orchestrator.web.chat.endpoint import ChatEndpoint
 from counterfoil.orchestrator.web.console.doors import Door, HostDoor
@@ -24,7 +24,6 @@ from counterfoil.orchestrator.web.console.sign_in import ProviderDoor, SignIn
 from counterfoil.orchestrator.web.console.site import Console
 from counterfoil.orchestrator.web.guard import Guard, Guarded, require_open
 from counterfoil.orchestrator.web.mcp_http import McpEndpoints
-from counterfoil.orchestrator.web.mcp_tools import check_approval_url
 from counterfoil.orchestrator.web.oidc import OIDC
 from counterfoil.orchestrator.web.throttle import Throttle
 

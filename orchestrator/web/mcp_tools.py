@@ -12,13 +12,14 @@ from mcp.shared.inbound import validate_mcp_param_headers
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from counterfoil import store as db
-from counterfoil.agents import DefinitionError, File, ToolDefinition
+from counterfoil.agents import File, ToolDefinition
 from counterfoil.agents.files import as_base64
 from counterfoil.orchestrator.app import Orchestrator, dispatcher_of
 from counterfoil.orchestrator.core.denials import UNKNOWN
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, Unavailable
 from counterfoil.orchestrator.runtime.gates.visits import Reply, digest_of
 from counterfoil.orchestrator.runtime.host import report
+from counterfoil.orchestrator.web.addresses import approval_link
 from counterfoil.orchestrator.web.callers import Caller
 from counterfoil.orchestrator.web.exchange import lending_token
 from counterfoil.orchestrator.web.hourly_gates import Entrance, HourlyGates
@@ -30,11 +31,6 @@ NO_SUCH_TOOL = "This tool is not supported."
 NO_GATE = "The log can't be read or written, so nothing was run. Try again later."
 
 Context = ServerRequestContext[Any, Any]
-
-
-def check_approval_url(template: str | None) -> None:
-    if template is not None and not (template.startswith(("https://", "http://")) and "{run}" in template):
-        raise DefinitionError("The approval URL is a pattern, such as https://example.com/{run}/{call}")
 
 
 class ServedTools:
@@ -129,7 +125,7 @@ class ServedTools:
     def _waiting(self, run_id: str, reply: Reply) -> types.CallToolResult:
         told = json.loads(reply.content) | {"run": run_id, "requests": reply.pending}
         if template := self._approval_url:
-            told["links"] = [template.replace("{run}", run_id).replace("{call}", id) for id in reply.pending]
+            told["links"] = [approval_link(template, run_id, id) for id in reply.pending]
         return _text(json.dumps(told), is_error=True)
 
 

@@ -1,13 +1,15 @@
 """The calls that wait for an approver: one question for the host, and pages."""
 
+import asyncio
 import json
 
 import pytest
 
+from counterfoil.agents import Approval, call, tool
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator import BadRequest, NotFound
+from counterfoil.orchestrator import BadRequest, NotFound, Orchestrator
 from tests.operations.support import cli, install, sql, utility
-from tests.world import ANN, APPROVE, BOSS, REFUND, Clock, rewrite
+from tests.world import ANN, APPROVE, BOSS, REFUND, Clock, Latch, rewrite, scripted
 
 pytestmark = pytest.mark.anyio
 TWO_REFUNDS = json.dumps([["refund", {"order_id": 7, "amount": amount}] for amount in (500, 600)])
@@ -84,3 +86,25 @@ async def test_a_doctored_index_shows_no_other_tenants_call(app, db):
         "FROM counterfoil_stream_labels, counterfoil_streams s WHERE s.name = 'run/abroad'",
     )
     assert {call.run_id for call in await app.approvals(by=BOSS)} == {*"abc"}
+
+
+async def test_a_call_is_listed_once_though_its_run_grows_while_the_host_is_asked():
+    @tool(public=True, approval=Approval("approve"))
+    async def pay(amount: int) -> None: ...
+
+    async def source(user, wanted):
+        if user == slow:
+            await latch.hold()
+        return wanted
+
+    quick, slow, latch = Principal("user:quick"), Principal("user:slow"), Latch()
+    clerk = scripted("clerk", [[call(pay, amount=1), call(pay, amount=2)]], tools=[pay])
+    async with Orchestrator(clerk, permission_source=source) as app:
+        run = await app.run("Pay.", user=Principal("user:ann"))
+        await app.approvals(by=quick)
+        listing = asyncio.create_task(app.approvals(by=slow))
+        await latch.reached.wait()
+        await app.approve(run.id, run.pending[0].id, by=quick)
+        await app.approvals(by=quick)
+        latch.released.set()
+        assert [waiting.arguments for waiting in await listing] == [{"amount": 2}]

@@ -11,7 +11,7 @@ from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import Conflict, Limits
 from counterfoil.store import Store, StoreError
-from tests.world import ANN, BOSS, Latch, of_type, scripted
+from tests.world import ANN, BOSS, Latch, of_type, reaches, scripted
 
 pytestmark = pytest.mark.anyio
 
@@ -208,29 +208,54 @@ async def test_closing_in_the_middle_of_a_backlog_tells_the_caller_and_loses_no_
         assert [run.id for run in await app.recover()] == ids
 
 
-async def test_a_backlog_outlasts_a_failure_of_the_store(serve, desk, db):
-    class Flaky(Store):
-        failures = 1
+class Watched(Store):
+    """Sets `was_read` once the run "last" has been read. The reads of it with these numbers fail."""
 
-        async def read(self, stream, *args, **options):
-            if stream == "run/last" and desk.released.is_set() and self.failures:
-                self.failures -= 1
+    def __init__(self, location, failing=()):
+        super().__init__(location)
+        self.was_read, self._failing, self._reads = asyncio.Event(), failing, 0
+
+    async def read(self, stream, *args, **options):
+        page = await super().read(stream, *args, **options)
+        if stream == "run/last":
+            self._reads += 1
+            if self._reads in self._failing:
                 raise StoreError("The server is restarting.")
-            return await super().read(stream, *args, **options)
+            self.was_read.set()
+        return page
 
-    async with serve(Desk().agent, limits=ONE, replays=False) as app:
-        for number in range(55):
-            await app.submit("hold", run_id=f"run{number}")
-        await app.submit("last", run_id="last")
-    async with serve(desk.agent, store=Flaky(db), limits=ONE, replays=False) as app:
-        recovering = asyncio.create_task(app.recover())
-        await desk.holds(1)
-        desk.released.set()
+
+@pytest.mark.parametrize("failing_read", [1, 2], ids=["as it is found", "as it is queued"])
+async def test_a_backlog_outlasts_a_failure_of_the_store(serve, desk, db, failing_read, monkeypatch):
+    monkeypatch.setattr("counterfoil.orchestrator.runtime.recovery.RETRY_SECONDS", 0.01)
+    async with serve(Desk().agent, limits=ONE) as app:
+        for name in "first", "last":
+            await app.submit("hold", run_id=name)
+    desk.released.set()
+    async with serve(desk.agent, store=Watched(db, [failing_read])) as app, asyncio.timeout(10):
         with pytest.raises(StoreError, match="restarting"):
-            await recovering
-        async for _ in app.watch("last"):
-            pass
-        assert (await app.get("last")).output == "last"
+            await app.recover()
+        for name in "first", "last":
+            await reaches(app, name, "completed")
+
+
+async def test_a_run_whose_caller_leaves_while_it_is_in_a_backlog_is_not_started_again(serve, desk, db):
+    async with serve(Desk().agent, limits=ONE, replays=False) as app:
+        ids = [(await app.submit("hold")).id for _ in range(55)]
+    store, elsewhere = Watched(db), Desk()
+    async with (
+        serve(elsewhere.agent, replays=False) as other,
+        serve(desk.agent, store=store, limits=ONE, replays=False) as app,
+    ):
+        caller = asyncio.create_task(other.run("hold on", run_id="last"))
+        await elsewhere.holds(1)
+        recovering = asyncio.create_task(app.recover())
+        await store.was_read.wait()
+        caller.cancel()
+        await reaches(other, "last", "queued")
+        desk.released.set()
+        assert [run.id for run in await recovering] == ids
+    assert "hold on" not in desk.asked
 
 
 async def test_a_recovered_run_is_described_as_any_other(serve, office):

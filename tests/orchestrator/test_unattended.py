@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from counterfoil.agents import call, tool
-from counterfoil.orchestrator import Orchestrator
+from counterfoil.orchestrator import Limits, Orchestrator
 from counterfoil.store import Store, StoreError
 from tests.world import ANN, BOSS, Latch, reaches, reasons, results, scripted
 
@@ -65,6 +65,34 @@ async def test_a_waiter_is_told_while_the_store_fails_and_gets_the_answer_afterw
                 with pytest.raises(StoreError, match="It will go on"):
                     await app.wait("r")
         assert (await app.wait("r")).output == "done"
+
+
+async def test_both_runs_of_a_session_go_on_after_the_first_has_met_a_long_lock(serve, db, stopped):
+    latch = Latch()
+    clerk = scripted("clerk", latch.then("done"))
+    async with serve(clerk, store=Store(db, timeout=0.05)) as app, asyncio.timeout(10):
+        for name in "first", "second":
+            await app.submit("hello", user=ANN, session="s", run_id=name)
+        await latch.reached.wait()
+        with locked(db):
+            latch.released.set()
+            await stopped.wait()
+        assert (await reaches(app, "second", "completed")).output == "done"
+
+
+async def test_recovery_says_at_once_that_the_store_fails_though_runs_still_queue(serve, db):
+    options = {"limits": Limits(max_runs=1), "replays": False}
+    async with serve(scripted("clerk", lambda request: Latch().hold()), **options) as app:
+        ids = [(await app.submit("hello")).id for _ in range(55)]
+    latch = Latch()
+    clerk = scripted("clerk", latch.then("done"))
+    async with serve(clerk, store=Store(db, timeout=0.05), **options) as app, asyncio.timeout(20):
+        recovering = asyncio.create_task(app.recover())
+        await latch.reached.wait()
+        with locked(db), pytest.raises(StoreError, match="It will go on"):
+            latch.released.set()
+            await recovering
+        await reaches(app, ids[-1], "completed")
 
 
 @pytest.fixture

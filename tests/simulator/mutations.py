@@ -527,11 +527,10 @@ async def a_run_does_not_wait_for_the_one_before_it(real, sessions, run_id):
 without_rule("Sessions", "withdraws_unusable_prompts", "a refused prompt is sent again with the next")
 
 
-@breaks("Ends", RUNTIME + "recovery:unfinished")
-async def recovery_skips_runs_that_were_running(real, log, *arguments, **options):
-    async for journal in real(log, *arguments, **options):
-        if journal.state.status != "running":
-            yield journal
+@breaks("Ends", RUNTIME + "recovery:_Recovery._load_if_due")
+async def recovery_skips_runs_that_were_running(real, recovery, run_id):
+    journal = await real(recovery, run_id)
+    return journal if journal and journal.state.status != "running" else None
 
 
 @breaks("Allowed", CORE + "checks:token_valid")

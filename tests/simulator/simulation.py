@@ -191,6 +191,7 @@ class Simulation:
             ),
             older_questions(),
             patch.multiple(accounts, SUMMARY_EVERY=sc.SUMMARY_EVERY, SLICES=sc.SLICES),
+            patch("counterfoil.orchestrator.runtime.recovery.QUEUED_AT_ONCE", 2),
         ):
             try:
                 self.loop.run_until_complete(self._main())

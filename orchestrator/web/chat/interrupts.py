@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, StrictBool, TypeAdapter
 from counterfoil.orchestrator.errors import Conflict, Forbidden, Gone, NotFound
 from counterfoil.orchestrator.operations.conversations import Said
 from counterfoil.orchestrator.run import Run
+from counterfoil.orchestrator.web.addresses import approval_link
 from counterfoil.orchestrator.web.chat import messages
 from counterfoil.orchestrator.web.chat.threads import Threads
 
@@ -45,7 +46,7 @@ async def interrupts_of(threads: Threads, run: Run, approval_url: str | None) ->
             await threads.app.approval(run.id, call.id, by=threads.user)
             metadata["mayAnswer"] = True
         if approval_url:
-            metadata["url"] = approval_url.replace("{run}", run.id).replace("{call}", call.id)
+            metadata["url"] = approval_link(approval_url, run.id, call.id)
         found.append(
             ag.Interrupt(
                 id=f"{run.id}/{call.id}",
