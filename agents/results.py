@@ -3,11 +3,12 @@
 import asyncio
 import json
 import math
+import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError
@@ -23,6 +24,10 @@ SHRINK_ALLOWANCE = 10
 
 _ITEM_BYTES = len("0, ")
 _STEPS_BETWEEN_PAUSES = 1_000
+_MANY_ROWS = 5_000
+"""A longer list is converted in parts. It is always large enough to be converted off the event loop."""
+_ROWS_AT_ONCE = 500
+_PAUSE_SECONDS = 0.0002
 
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -78,6 +83,7 @@ class Result:
         self.is_list = self._declared.types - {"null"} == {"array"}
         self.may_be_none = "null" in self._declared.types
         self.has_files = self._declared.has_files
+        self._rows_stand_alone = get_origin(annotation) is list and not self._declared.may_change
 
     def project(self, value: Any, limits: ResultLimits) -> Any:
         value = self._collected(value, limits)
@@ -132,15 +138,33 @@ class Result:
     def _convert(self, value: Any, limits: ResultLimits) -> Any:
         if value is None:
             return None
+        keeper = _Keeper(limits)
+        if self._rows_stand_alone and type(value) is list and len(value) > _MANY_ROWS:
+            kept = self._kept_in_parts(value, keeper, limits)
+        else:
+            kept = self._kept(value, keeper, limits)
+        limits.check_json(kept)
+        return WithFiles(kept, tuple(keeper.files)) if keeper.files else kept
+
+    def _kept_in_parts(self, rows: list[Any], keeper: "_Keeper", limits: ResultLimits) -> list[Any]:
+        """A model for every row at once would set off a full garbage collection, which stops the loop."""
+        kept = []
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            kept += self._kept(rows[start : start + _ROWS_AT_ONCE], keeper, limits, start)
+            # Each dump drops Python's global lock and takes it straight back, which starves the event loop.
+            time.sleep(_PAUSE_SECONDS)
+        return kept
+
+    def _kept(self, value: Any, keeper: "_Keeper", limits: ResultLimits, first_row: int = 0) -> Any:
         adapter = self._declared.adapter
         # Pydantic's own errors quote the value, with its undeclared fields, and would end up in logs.
         try:
             valid = adapter.validate_python(value, from_attributes=True, extra="ignore", by_name=True)
         except ValidationError as error:
-            raise TypeError(f"The result doesn't fit its declared type. {explain(error)}") from None
+            where = f"Counting from row {first_row}: " if first_row else ""
+            raise TypeError(f"The result doesn't fit its declared type. {where}{explain(error)}") from None
         if self._declared.may_change:  # a validator may have brought in rows that are not loaded yet
             self._check_size(valid, limits)
-        keeper = _Keeper(limits)
         tickets = keeper.tickets if self.has_files else None
         try:
             dumped = adapter.dump_python(
@@ -150,9 +174,7 @@ class Result:
             raise TypeError("A field of the result can't be serialized as its declared type.") from None
         # Pydantic alone would let through the extras of a ready-made instance, and whatever a
         # subclass or a custom serializer adds.
-        kept = keeper.keep(dumped, self._declared.fields)
-        limits.check_json(kept)
-        return WithFiles(kept, tuple(keeper.files)) if keeper.files else kept
+        return keeper.keep(dumped, self._declared.fields)
 
 
 def _visit(value: Any, fields: Fields) -> tuple[int, Iterator[tuple[Any, Fields]]]:

@@ -24,7 +24,7 @@ from counterfoil.relations.reader import Found, lent
 from counterfoil.relations.snapshot import Snapshot
 from counterfoil.relations.tuples import PLAIN, Terms, aware, kind_of, params_text
 
-_PENDING_UPDATES = 32_000  # The more are sorted together, the fewer branches each of them copies.
+_PENDING_UPDATES = 48_000  # The more are sorted together, the fewer branches each of them copies.
 _UPDATES_PER_STEP = 250
 _REMOVED = "-"
 _BEGINNING = datetime.min.replace(tzinfo=UTC)

@@ -11,8 +11,8 @@ from typing import Any
 
 import anyio
 from anyio.abc import Process
-from anyio.streams.buffered import BufferedByteReceiveStream
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from anyio.streams.text import TextReceiveStream
 from mcp import StdioServerParameters, types
 from mcp.client.stdio import get_default_environment
 from mcp.os.posix.utilities import terminate_posix_process_tree
@@ -22,11 +22,11 @@ from counterfoil.agents.mcp.content import parse
 from counterfoil.agents.mcp.link import logger
 from counterfoil.agents.threads import in_thread_if_large
 
-MAX_MESSAGE_BYTES = 300_000_000
+MAX_MESSAGE_CHARACTERS = 300_000_000
 """Room for the largest files that Limits can allow, in base64."""
 EXIT_SECONDS = 2.0
 """For the process to end by itself once its input is closed, and as long again after SIGTERM."""
-_PIPE_GONE = anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError
+_PIPE_GONE = anyio.BrokenResourceError, anyio.ClosedResourceError, OSError
 
 
 @asynccontextmanager
@@ -57,24 +57,31 @@ async def _read(
     process: Process, deliver: MemoryObjectSendStream[SessionMessage], on_end: Callable[[], None]
 ) -> None:
     assert process.stdout
-    lines = BufferedByteReceiveStream(process.stdout)
-    try:
-        with suppress(*_PIPE_GONE):
-            while True:
-                line = await lines.receive_until(b"\n", MAX_MESSAGE_BYTES)
+    pieces: list[str] = []
+    length = 0
+    with suppress(*_PIPE_GONE):
+        async for text in TextReceiveStream(process.stdout, errors="replace"):
+            *line_ends, rest = text.split("\n")
+            for end in line_ends:
+                line = await in_thread_if_large(length, partial("".join, [*pieces, end]))
+                pieces, length = [], 0
                 if message := await in_thread_if_large(len(line), partial(_message, line)):
                     await deliver.send(message)
                 else:
-                    await anyio.sleep(0)  # thousands of such lines may be in the buffer
-    except anyio.DelimiterNotFound:
-        logger.error("A server sent a message of over %d bytes, so it is stopped.", MAX_MESSAGE_BYTES)
+                    await anyio.sleep(0)  # thousands of such lines may have arrived together
+            pieces.append(rest)
+            length += len(rest)
+            if length > MAX_MESSAGE_CHARACTERS:
+                logger.error(
+                    "A server is stopped: it sent over %d characters at once.", MAX_MESSAGE_CHARACTERS
+                )
+                break
     on_end()
 
 
-def _message(line: bytes) -> SessionMessage | None:
+def _message(line: str) -> SessionMessage | None:
     try:
-        fields = parse(line.decode(errors="replace"))
-        return SessionMessage(types.jsonrpc_message_adapter.validate_python(fields, by_name=False))
+        return SessionMessage(types.jsonrpc_message_adapter.validate_python(parse(line), by_name=False))
     except (ValueError, RecursionError):  # the error would quote the line, which may hold a result
         logger.warning("A server wrote a line that is no JSON-RPC message. It should log to stderr.")
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 from typing import TYPE_CHECKING, Annotated
 
@@ -90,4 +91,5 @@ async def _work(fleet: Fleet, max_runs: int, drain_seconds: int) -> None:
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, stop)
     place = f"{fleet.log.store.location}, task queue {fleet.task_queue} at {fleet.settings.address}"
+    gc.freeze()  # or each full collection walks every imported module, while all runs wait
     await working.run(lambda: say(f"Ready for {max_runs} runs at once from {place}.", stderr=True))

@@ -126,6 +126,29 @@ async def test_only_a_large_result_is_validated_off_the_event_loop(count, on_loo
     assert [thread is threading.current_thread() for thread in threads] == [on_loop]
 
 
+LONG = [{"name": str(number), "secret": "s"} for number in range(6_001)]
+
+
+async def test_a_long_list_keeps_its_rows_in_order_and_without_undeclared_fields():
+    assert await returning(list[Row]).project_on_loop(LONG) == [{"name": row["name"]} for row in LONG]
+
+
+async def test_a_bad_row_far_down_a_long_list_is_located():
+    with pytest.raises(TypeError, match=r"Counting from row 6000: '1\.name'"):
+        await returning(list[Row]).project_on_loop([*LONG, {"name": None}])
+
+
+async def test_the_rest_of_a_long_list_is_not_read_once_its_text_is_past_the_limit():
+    rows = [{"name": "x" * 1_000}] * 6_000 + [Unread()]
+    with pytest.raises(TooLarge):
+        await returning(list[Row]).project_on_loop(rows, ResultLimits(1_000_000))
+
+
+async def test_what_is_declared_of_a_whole_list_holds_for_a_long_one():
+    with pytest.raises(TypeError, match="at most 6000 items"):
+        await returning(Annotated[list[Row], Field(max_length=6_000)]).project_on_loop(LONG)
+
+
 ITEMS = st.sampled_from(
     [0, 1, 1.0, True, 2.5, 3, 3.0, 9, 1e23, 10**23, 10**400, math.nan, None, "1", "2.5", [1]]
 )

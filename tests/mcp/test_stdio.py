@@ -108,6 +108,6 @@ async def test_lines_that_are_no_messages_are_passed_over(folder, caplog):
 async def test_a_server_that_sends_an_endless_message_is_replaced(folder, caplog):
     async with orchestrator(folder.server()) as app:
         run, _ = await attempt(app, "write", do="flood")
-        assert len(run.unknown) == 1 and "over 300000000 bytes" in caplog.text
+        assert len(run.unknown) == 1 and "over 300000000 characters" in caplog.text
         assert (await attempt(app, "write", code=1))[1]["result"] == '{"code": 1}'
         assert [is_alive(pid) for pid in pids(folder)] == [False, True]
