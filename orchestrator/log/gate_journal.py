@@ -108,7 +108,8 @@ class GateJournal(Journal):
         self.head = db.EMPTY  # so that nothing can be committed if the read fails
         whole = await Journal.load(self.log, self.state.id)
         self._forget_unsaved()
-        self.state, self.events, self.head, self.first = whole.state, whole.events, whole.head, 1
+        self.state, self.events, self.first = whole.state, whole.events, 1
+        await self._arrive_at(whole.head)
 
     def drop_old_calls(self) -> None:
         """While everything is saved: start from the last summary, so that memory doesn't grow."""

@@ -82,6 +82,8 @@ class Journal:
         """Those up to `head`, and then any that are not saved yet."""
         self.unsaved_bytes = 0
         self._trusted = trusted
+        self._partly_folded = False
+        """An event was refused while catching up, so the state is no longer that at `head`."""
         self._bill = Bill(log.accounts, request.user)
         self._facts: Facts | None = None
         self._entries: list[db.Entry] = []
@@ -105,12 +107,13 @@ class Journal:
 
     async def catch_up(self) -> None:
         """Fold in what others have appended. Unsaved events are forgotten."""
-        if self._entries:
+        if self._entries or self._partly_folded:
             events, head = await self.log.streams.read(self.stream, trusted=self._trusted)
             self.state, self.events = begin(opening(self.state.id, events)), Events()
             self._forget_unsaved()
         else:
             events, head = await self.log.streams.read(self.stream, self.head, trusted=self._trusted)
+        self._partly_folded = True
         for event in events:  # with no pause, since other tasks read this state
             self._absorb(event)
         await self._arrive_at(head)
@@ -124,7 +127,7 @@ class Journal:
         fold(self.state, event, len(self.events))
 
     async def _arrive_at(self, head: db.Head) -> None:
-        self.head = head
+        self.head, self._partly_folded = head, False
         await self.log.catalogue(self.state.catalogue)
 
     def now(self) -> float:

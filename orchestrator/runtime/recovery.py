@@ -29,12 +29,15 @@ Found = tuple[str, ev.Fence, bool]
 async def recover(dispatcher: Dispatcher[D], describe: Callable[[Journal], T]) -> list[T]:
     """Oldest first. Another application's runs in the same store are left alone."""
     await dispatcher.services.write_access()
-    recovery = _Recovery(dispatcher)
+    recovery = _Recovery(dispatcher, describe)
     run_ids = await _unfinished(dispatcher.log)
     await recovery.carry_on(run_ids)
+    described = recovery.parked
     # Only now, so that the garbage collector never has to go through both the results and the drivers.
-    settled = (await _load(dispatcher.log, run_id) for run_id in run_ids if run_id in recovery.settled)
-    return [describe(journal) async for journal in settled if journal]
+    for run_id in recovery.ended:
+        if journal := await _load(dispatcher.log, run_id):
+            described[run_id] = describe(journal)
+    return [described[run_id] for run_id in run_ids if run_id in described]
 
 
 async def _load(log: Log, run_id: str) -> Journal | None:
@@ -58,12 +61,14 @@ async def _unfinished(log: Log) -> list[str]:
     return run_ids[::-1]
 
 
-class _Recovery(Generic[D]):
+class _Recovery(Generic[D, T]):
     """Once begun, it goes on without its caller, and through failures of the store."""
 
-    def __init__(self, dispatcher: Dispatcher[D]) -> None:
-        self._dispatcher = dispatcher
-        self.settled: set[str] = set()
+    def __init__(self, dispatcher: Dispatcher[D], describe: Callable[[Journal], T]) -> None:
+        self._dispatcher, self._describe = dispatcher, describe
+        self.ended: list[str] = []
+        self.parked: dict[str, T] = {}
+        """As they stood when they came to wait, since an answer may set them going again."""
         self._backlogs: dict[str, deque[Found]] = {}
         """By tenant. Each has a task that works it off."""
         self._queued: Counter[str] = Counter()
@@ -116,8 +121,11 @@ class _Recovery(Generic[D]):
             self._track(self._dispatcher.spawn(self._settle(run_id, drive)))
 
     async def _settle(self, run_id: str, drive: D) -> None:
-        if await self._dispatcher.recover(run_id, drive):
-            self.settled.add(run_id)
+        journal = await self._dispatcher.recover(run_id, drive)
+        if journal and journal.state.ending:
+            self.ended.append(run_id)
+        elif journal:
+            self.parked[run_id] = self._describe(journal)
 
     async def _until_store_answers(self, work: Callable[[], Awaitable[None]]) -> None:
         while True:

@@ -272,3 +272,30 @@ async def test_a_recovered_run_is_described_as_any_other(serve, office):
         assert pickle.loads(pickle.dumps(run)) == run == await app.get(run.id)
     assert (run.user, len(run.calls), len(run.denials), len(run.pending)) == (ANN, 1, 1, 1)
     assert not hasattr(run, "cals")
+
+
+async def test_a_recovered_run_is_reported_as_waiting_though_it_is_approved_before_the_others_end(
+    serve, desk, office
+):
+    going_on = Latch()
+
+    def payer(first):
+        return scripted("payer", [first, lambda request: going_on.hold()], tools=[office.refund])
+
+    async with serve(Desk().agent, payer(lambda request: Latch().hold()), limits=ONE) as app:
+        await app.submit("hold", run_id="slow")
+        await app.submit("Go.", user=ANN, agent="payer", run_id="asks")
+    async with (
+        serve(desk.agent, payer(call(office.refund, order_id=7, amount=500))) as app,
+        asyncio.timeout(10),
+    ):
+        recovering = asyncio.create_task(app.recover())
+        await reaches(app, "asks", "waiting")
+        [pending] = (await app.resume("asks")).pending
+        await app.approve("asks", pending.id, by=BOSS)
+        resumed = asyncio.create_task(app.resume("asks"))
+        await going_on.reached.wait()
+        desk.released.set()
+        assert [run.status for run in await recovering] == ["completed", "waiting"]
+        await app.cancel("asks")
+        await resumed

@@ -12,6 +12,7 @@ import pytest
 from counterfoil.agents import Related, ToolContext, call, delegate, tool
 from counterfoil.credentials import Principal, Scope, TokenError
 from counterfoil.orchestrator import LogError, Orchestrator
+from counterfoil.orchestrator.app import dispatcher_of
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.store import StoreError
 from tests.simulator.disk import Disk, SimulatedStore
@@ -315,6 +316,28 @@ async def test_a_driver_that_meets_newer_rules_gives_its_running_write_no_more_t
         with pytest.raises(LogError, match="Upgrade Counterfoil"):
             await running
     assert tokens == ["refused"]
+
+
+@staged
+async def test_a_driver_that_meets_newer_rules_part_way_through_the_news_never_calls_the_log_broken(stage):
+    @tool(permission="pay")
+    async def pay() -> str:
+        await asyncio.sleep(10)
+        return "paid"
+
+    helper = scripted("helper", [lambda request: asyncio.sleep(100)])
+    turns = [[call("pay"), delegate("helper", "Go.")]]
+    clerk, older = scripted("clerk", turns, tools=[pay], delegates=[helper]), Context()
+    older.run(IS_OLDER.set, True)
+    async with stage.app(clerk) as first, stage.app(clerk) as second:
+        await asyncio.create_task(first.submit("Pay.", user=ANN, run_id="race"), context=older)
+        await asyncio.sleep(1)
+        journal = await asyncio.create_task(Journal.load(dispatcher_of(first).log, "race"), context=older)
+        await asyncio.create_task(second.revoke("race", "g2"), context=older)
+        await second.cancel("race")
+        for _ in range(2):
+            with pytest.raises(LogError, match="Upgrade Counterfoil"):
+                await asyncio.create_task(journal.catch_up(), context=older)
 
 
 @staged
