@@ -98,8 +98,9 @@ def _json_fault(error: json.JSONDecodeError, text: str) -> str:
         return "it ends too early"
     if rest.startswith(("//", "/*", "#")):
         return "remove the comment"
-    if rest.startswith(("]", "}")) and text[: error.pos].rstrip().endswith(","):
-        return f"remove the comma before {rest[0]}"
+    after_comma = rest.removeprefix(",").lstrip()  # Python 3.13 points at the comma, and 3.11 past it
+    if after_comma.startswith(("]", "}")) and text.rstrip().removesuffix(after_comma).rstrip().endswith(","):
+        return f"remove the comma before {after_comma[0]}"
     if rest.startswith(("'", "\u201c", "\u201d")):
         return f'write " in place of {rest[0]}'
     near = text[error.pos : error.pos + 3]

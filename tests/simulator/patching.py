@@ -1,6 +1,7 @@
 """Changing what a function of the library does, in memory and for a while."""
 
 import inspect
+import warnings
 from contextlib import contextmanager
 from pkgutil import resolve_name
 from types import FunctionType
@@ -30,6 +31,12 @@ def _forward(*args, _wrapper, _real, **kwargs):
     return _wrapper(_real, *args, **kwargs)
 
 
+def _set_code(function, code, keyword_defaults):
+    # Python 3.13 warns if a generator or a coroutine function is given a plain function's code.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        function.__code__, function.__kwdefaults__ = code, keyword_defaults
+
+
 @contextmanager
 def wrapped(target, wrapper):
     """Every call of the target becomes `wrapper(real, ...)`.
@@ -43,11 +50,11 @@ def wrapped(target, wrapper):
         function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
     )
     real.__kwdefaults__ = function.__kwdefaults__
-    function.__code__, function.__kwdefaults__ = _forward.__code__, {"_wrapper": wrapper, "_real": real}
+    _set_code(function, _forward.__code__, {"_wrapper": wrapper, "_real": real})
     try:
         yield
     finally:
-        function.__code__, function.__kwdefaults__ = real.__code__, real.__kwdefaults__
+        _set_code(function, real.__code__, real.__kwdefaults__)
 
 
 @contextmanager
