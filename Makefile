@@ -23,9 +23,13 @@ test-long: $(VENV)/installed-dev
 test-oldest:
 	$(MAKE) test test-long VENV=$(VENV)-oldest CONSTRAINTS=build/oldest.txt
 
+# An extra may need more than our own lower bound, so a resolver finds the lowest versions that fit together.
 build/oldest.txt: pyproject.toml
 	mkdir -p build
-	sed -n '/^dependencies/,/^dev = /p' $< | grep -o '[a-z0-9-]*>=[0-9.]*' | sed 's/>=/==/' > $@
+	$(PYTHON) -m venv build/uv && build/uv/bin/python -m pip install --quiet uv
+	sed -n '/^dependencies/,/^dev = /p' $< | grep -o '[a-z0-9-]*>=[0-9.]*' > build/lower-bounds.in
+	build/uv/bin/uv pip compile --quiet --python-version 3.11 --resolution lowest-direct --no-header --no-annotate \
+		build/lower-bounds.in > $@
 
 # mypy can't follow an editable install, so it gets links that give the folders their installed names.
 # It runs beside them, because from here our folder `agents` would hide the OpenAI Agents SDK.
