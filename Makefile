@@ -9,6 +9,8 @@ PYTEST := $(BIN)/python -m pytest --dist worksteal -q
 unexport PYTHONDONTWRITEBYTECODE  # or every process that a test starts compiles the source again
 
 .PHONY: demo test test-long test-oldest lint docs bench bench-gateway bench-injection constraints
+# Or a failed resolve would leave build/oldest.txt empty, and the next run would test the newest versions.
+.DELETE_ON_ERROR:
 
 demo: $(VENV)/installed
 	$(BIN)/counterfoil demo
