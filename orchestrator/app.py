@@ -315,7 +315,7 @@ class Orchestrator:
             raise SessionBusy(blocker)
         if journal.state.ending and journal.state.ending.reason == "forbidden":
             raise Forbidden(journal.state.ending.message)
-        return self._describe(journal)
+        return lightened(self._describe(journal))
 
     def _describe(self, journal: Journal) -> Run:
         agents, files = self._owner.services.toolkit.agents, Files(journal.log, journal.state.request)
@@ -328,7 +328,7 @@ class Orchestrator:
     async def wait(self, run_id: str) -> Run:
         """Wait until a run has ended or waits for a person. Cancelling this leaves the run going."""
         outside_tools("wait for a run")
-        return self._describe(await self._owner.settle(checked_id(run_id), caller=False))
+        return lightened(self._describe(await self._owner.settle(checked_id(run_id), caller=False)))
 
     async def wait_for_change(self, run: Run) -> None:
         """Wait until a run has gone on from how you got it, as when an approver answers. It only reads."""
