@@ -35,22 +35,22 @@ class GateJournal(Journal):
     _dropped_at = 0
 
     @classmethod
-    async def load_recent(cls, log: Log, run_id: str) -> Self:
+    async def load_recent(cls, log: Log, run_id: str, *, trusted: bool = True) -> Self:
         """At a cost that doesn't grow with the run, if it has a recent summary."""
         stream = RUNS + checked_id(run_id)
         skipped = (await log.store.head(stream)).seq - 2 * SUMMARY_EVERY
         page = await log.store.read(stream, max(0, skipped))
         starts = [n for n, record in enumerate(page.records) if n and record.body.startswith(_SUMMARY_START)]
         if not starts:
-            return await cls.load(log, run_id)
+            return await cls.load(log, run_id, trusted=trusted)
         before, records = page.records[starts[-1] - 1], page.records[starts[-1] :]
         head = await check_chain(stream, records, db.Head(before.seq, before.hash))
-        await log.streams.check_seal(stream, page, head, trusted=True)
+        await log.streams.check_seal(stream, page, head, trusted=trusted)
         summary = decode(records[0].body)
         assert isinstance(summary, ev.GateSummarized)
-        journal = cls(log, opening(run_id, [summary.request]))
+        journal = cls(log, opening(run_id, [summary.request]), trusted=trusted)
         if not journal._start_at(records[0].seq, [record.body for record in records]):
-            return await cls.load(log, run_id)
+            return await cls.load(log, run_id, trusted=trusted)
         await journal._arrive_at(head)
         return journal
 
@@ -86,7 +86,7 @@ class GateJournal(Journal):
         if self.keeps_all or (seq := self._last_saved_summary()) is None:
             return False
         saved = self.events.items[seq - 1 : self.head.seq]
-        news, head = await self.log.streams.read(self.stream, self.head, trusted=True)
+        news, head = await self._news()
         if self.keeps_all or not self._start_at(seq, [*saved, *news]):  # a caller may have set it meanwhile
             return False
         self._forget_unsaved()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Self
 
 from counterfoil import store as db
@@ -112,11 +113,23 @@ class Journal:
             self.state, self.events = begin(opening(self.state.id, events)), Events()
             self._forget_unsaved()
         else:
-            events, head = await self.log.streams.read(self.stream, self.head, trusted=self._trusted)
+            events, head = await self._news()
         self._partly_folded = True
         for event in events:  # with no pause, since other tasks read this state
             self._absorb(event)
         await self._arrive_at(head)
+
+    async def _news(self) -> tuple[list[ev.Event], db.Head]:
+        """What follows `head`. Events under newer rules are refused here, before the state is touched."""
+        try:
+            events, head = await self.log.streams.read(self.stream, self.head, trusted=self._trusted)
+        except BrokenLog:
+            whole, _ = await self.log.streams.read_long(self.stream, trusted=self._trusted)
+            if whole:  # an erasure also cuts a stream short, and then this raises `Gone`
+                opening(self.state.id, whole)
+            raise
+        require_known_rules(self.state.id, events)
+        return events, head
 
     def _forget_unsaved(self) -> None:
         self._entries, self._labels, self.unsaved_bytes = [], {}, 0
@@ -221,3 +234,17 @@ class Journal:
             if self.log.on_commit:
                 seconds = time.perf_counter() - began
                 self.log.on_commit(state, [decode(entry.body) for entry in append.entries], seconds)
+
+
+async def run_before(
+    log: Log, request: ev.RunRequested, own_last: int, *, trusted: bool
+) -> tuple[Journal, int] | None:
+    """The run that this one's conversation continues, and the position of its last event that counts."""
+    if request.after:
+        journal = await Journal.load(log, request.after, trusted=trusted)
+        return journal, len(journal.events)
+    if request.fork:
+        with suppress(Gone):  # a fork outlives the erasure of its original
+            original = await Journal.load(log, request.fork.run, trusted=trusted)
+            return original, request.fork.last_counted(own_last)
+    return None

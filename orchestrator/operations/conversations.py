@@ -19,7 +19,7 @@ from counterfoil.orchestrator.errors import BadRequest, Gone, NotFound
 from counterfoil.orchestrator.log.codec import decode
 from counterfoil.orchestrator.log.copies import last_joined
 from counterfoil.orchestrator.log.files import Files
-from counterfoil.orchestrator.log.journal import Journal, checked_id
+from counterfoil.orchestrator.log.journal import Journal, checked_id, run_before
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS, SessionJoined, session_stream
@@ -69,35 +69,20 @@ async def transcript(log: Log, session: str, user: Principal, before: str | None
     runs: list[list[Said]] = []
     with suppress(Gone):  # the session was erased just now, as a whole
         if before is not None:
-            found = await _run_before(log, await _own_request(log, before, user, session), 1)
+            found = await run_before(log, await _own_request(log, before, user, session), 1, trusted=False)
         elif run_id := await _latest_run(log, user, session):
-            found = await _whole_run(log, run_id)
+            latest = await Journal.load(log, run_id, trusted=False)
+            found = latest, len(latest.events)
         else:
             return []
         while found and len(runs) < limit:
             journal, last_event = found
             request = journal.state.request
-            found = await _run_before(log, request, last_event)
+            found = await run_before(log, request, last_event, trusted=False)
             said = await _said(journal, last_event, has_original=bool(request.fork and found))
             runs += [said] if said else []
         return [said for run in reversed(runs) for said in run]
     return []
-
-
-async def _whole_run(log: Log, run_id: str) -> tuple[Journal, int]:
-    journal = await Journal.load(log, run_id, trusted=False)
-    return journal, len(journal.events)
-
-
-async def _run_before(log: Log, request: ev.RunRequested, own_last: int) -> tuple[Journal, int] | None:
-    """With the position of its last event that counts. A fork leads on into its original's session."""
-    if request.after:
-        return await _whole_run(log, request.after)
-    if request.fork:
-        with suppress(Gone):
-            original = await Journal.load(log, request.fork.run, trusted=False)
-            return original, request.fork.last_counted(own_last)
-    return None
 
 
 async def _said(journal: Journal, last_event: int, *, has_original: bool) -> list[Said]:

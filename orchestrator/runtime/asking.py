@@ -1,7 +1,6 @@
 """What the host is asked about a request, a call or an approver. Its answers go into the core's inputs."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -15,8 +14,7 @@ from counterfoil.orchestrator.core import checks, known
 from counterfoil.orchestrator.core.checks import TRIAL_PERMISSION, Case
 from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.state import CallState, State
-from counterfoil.orchestrator.errors import Gone
-from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.log.journal import run_before
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.relations import Graph
@@ -145,8 +143,11 @@ async def _search_session(
     unknown = {target: need for target, need in wanted if not here.vouching(target, need)}
     found = {target: target for target in unknown}
     request, last_event = state.request, state.seq
-    while unknown and (before := await _run_before(log, request, last_event)):
-        earlier, last_event = before
+    while unknown and (before := await run_before(log, request, last_event, trusted=True)):
+        journal, last_event = before
+        # A result from after a fork's start would be found first, and hide a prompt that counts.
+        results = [result for result in journal.state.results if result[0] <= last_event]
+        earlier = replace(journal.state, results=results)
         there = known.sources(earlier, catalogue)
         for number, (target, need) in enumerate(list(unknown.items())):
             seen = there.vouching(target, need)
@@ -158,22 +159,6 @@ async def _search_session(
                     del unknown[target]
         request = earlier.request
     return tuple(found.values())
-
-
-async def _run_before(log: Log, request: ev.RunRequested, own_last: int) -> tuple[State, int] | None:
-    """The run that this one's conversation continues, and the position of its last event that counts."""
-    if request.after:
-        state = (await Journal.load(log, request.after)).state
-        return state, state.seq
-    if request.fork:
-        with suppress(Gone):  # a fork outlives the erasure of its original, which then vouches for nothing
-            state, last = (
-                (await Journal.load(log, request.fork.run)).state,
-                request.fork.last_counted(own_last),
-            )
-            # A later result would be found first, and hide a prompt that counts.
-            return replace(state, results=[result for result in state.results if result[0] <= last]), last
-    return None
 
 
 async def about_approver(

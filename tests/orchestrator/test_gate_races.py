@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from counterfoil.agents import Agent, Approval, call, tool
-from counterfoil.credentials import Principal
-from counterfoil.orchestrator import Conflict, Quota
+from counterfoil.credentials import Keys, Principal
+from counterfoil.orchestrator import Conflict, Gone, LogError, Quota
 from counterfoil.orchestrator.log import gate_journal
 from counterfoil.store import Store, StoreError
-from tests.world import ANN, APPROVE, QUERY, REFUND, Latch, scripted
+from tests.world import ANN, APPROVE, QUERY, REFUND, Latch, rewrite, scripted
 
 pytestmark = pytest.mark.anyio
 
@@ -135,6 +135,33 @@ async def test_processes_that_take_turns_do_not_read_the_whole_run_each_time(ser
         for gate in gates * 5:
             await gate.call("echo", {"text": "a"})
             await gate.tools()
+        assert store.whole_reads == 0
+
+
+@pytest.mark.parametrize("calls", [1, 6])
+async def test_a_gate_that_another_process_has_erased_is_gone_and_not_broken(serve, summarizing_often, calls):
+    async with serve(ECHOER) as one, serve(ECHOER) as two:
+        gate = await one.open(user=ANN, run_id="r")
+        for _ in range(calls):
+            await gate.call("echo", {"text": "a"})
+        await two.cancel("r")
+        await two.erase(user=ANN)
+        for _ in range(2):
+            with pytest.raises(Gone, match="erased"):
+                await gate.call("echo", {"text": "a"})
+
+
+async def test_a_gate_that_meets_newer_rules_does_not_read_its_whole_run_again(serve, store, db):
+    def raise_rules(events):
+        events.append({"type": "rules.changed", "v": 1, "at": events[0]["at"], "rules": 99})
+
+    async with serve(ECHOER, store=store, replays=False) as app:
+        journal = (await app.open(user=ANN, run_id="r"))._driver.journal
+        rewrite(db, "run/r", raise_rules, keys=Keys.load(f"{db}.keys"))
+        store.whole_reads = 0
+        for _ in range(3):
+            with pytest.raises(LogError, match="Upgrade Counterfoil"):
+                await journal.catch_up()  # as its driver keeps doing while a write is under way
         assert store.whole_reads == 0
 
 
