@@ -16,6 +16,7 @@ from counterfoil.orchestrator.core.rules import Rules
 from counterfoil.orchestrator.quota import Spending
 
 Status = Literal["queued", "running", "waiting", "open", "completed", "failed", "cancelled"]
+NOT_ENDED = ("queued", "running", "waiting", "open")
 T = TypeVar("T")
 ROOT = "g1"
 _NO_USAGE = Usage()

@@ -11,6 +11,7 @@ from counterfoil.agents.specs import AgentSpec, ToolSpec
 from counterfoil.credentials import Principal
 from counterfoil.credentials.principal import EVERYTHING
 from counterfoil.orchestrator.catalogue import Catalogue
+from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.runtime.host import logger
 from counterfoil.relations.errors import InvalidModel, InvalidRequest
 from counterfoil.relations.snapshot import Snapshot
@@ -33,9 +34,13 @@ class Advice:
         self._spellings = {_loosely(permission): permission for permission in sorted(self._permissions)}
         self._given: set[tuple[str, str]] = set()
 
-    def consider(self, user: Principal, graph: Snapshot) -> None:
+    def consider(self, journal: Journal) -> None:
+        """For a run or a gate that is about to be recorded."""
+        user = journal.state.request.user
+        if user is None or journal.state.request.trial:
+            return
         if self._related:
-            self._about_relations(user, graph)
+            self._about_relations(user, journal.tenant.graph.at())
         if not user.has(EVERYTHING):
             self._about_permissions(user)
 

@@ -23,7 +23,6 @@ from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.runtime import asking
-from counterfoil.orchestrator.runtime.advice import Advice
 from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
 from counterfoil.orchestrator.runtime.imported import Imported, read_imported, take_history_files
 from counterfoil.orchestrator.runtime.prompts import Prompt, PromptText, read_prompt, take_files
@@ -67,7 +66,6 @@ def outside_tools(action: str) -> None:
 class Intake(Generic[D]):
     def __init__(self, dispatcher: Dispatcher[D], entry: str) -> None:
         self._dispatcher, self._services, self._entry = dispatcher, dispatcher.services, entry
-        self._advice = Advice(self._services.catalogue)
         self._session_locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     async def admit(self, asked: RunRequest, listener: Listener | None = None) -> tuple[str, D | None]:
@@ -80,9 +78,8 @@ class Intake(Generic[D]):
             )
         if request.session is None:
             return await self._admit(request, listener, chosen_id=asked.run_id is not None)
-        session_lock = self._session_locks.setdefault(
-            (request.user and request.user.id, request.session), asyncio.Lock()
-        )
+        session = tenant_of(request.user), request.user and request.user.id, request.session
+        session_lock = self._session_locks.setdefault(session, asyncio.Lock())
         async with session_lock:  # the host's answers must not change the order of arrival
             return await self._admit(request, listener, chosen_id=asked.run_id is not None)
 
@@ -200,8 +197,7 @@ class Intake(Generic[D]):
                 others.append(join)
             journal = Journal(log, request.model_copy(update={"after": after, "at": log.now()}))
             journal.begin(await journal.tenant.refresh())
-            if request.user and not request.trial:
-                self._advice.consider(request.user, journal.tenant.graph.at())
+            self._services.advice.consider(journal)
             try:
                 await journal.commit(*(() if journal.state.ending else others))
             except db.Conflict:

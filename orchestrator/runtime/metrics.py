@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from counterfoil import store as db
 from counterfoil.agents.messages import Usage
-from counterfoil.agents.specs import DELEGATE
 from counterfoil.orchestrator import events as ev
-from counterfoil.orchestrator.core.state import CallState, State
+from counterfoil.orchestrator.core.state import NOT_ENDED, CallState, State
 from counterfoil.orchestrator.errors import CounterfoilError
-from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.log.gate_journal import GateJournal
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS
-from counterfoil.orchestrator.runtime.recovery import UNFINISHED
+from counterfoil.orchestrator.runtime.demands import open_requests
+from counterfoil.orchestrator.runtime.telemetry import tool_label
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Meter
@@ -71,11 +71,10 @@ class Metrics:
                 self._spent(state.agents[event.grant].name, event.usage)
 
     def _verdict(self, state: State, call: CallState, verdict: str, reason: str | None = None) -> None:
-        is_declared = call.tool == DELEGATE or call.tool in self._log.catalogues[state.catalogue].tools
         labels = {
             "counterfoil.verdict": verdict,
             "gen_ai.agent.name": call.agent.name,
-            "gen_ai.tool.name": call.tool if is_declared else "_OTHER",
+            "gen_ai.tool.name": tool_label(call, self._log.catalogues[state.catalogue].tools),
         }
         self._verdicts.add(1, labels | {"counterfoil.denial.reason": reason} if reason else labels)
 
@@ -100,7 +99,7 @@ class Metrics:
     async def _count_waiting(self) -> int:
         expiries, cursor = {}, None
         while page := await self._log.store.streams(
-            RUNS, labels=[("had", "approval")], states=UNFINISHED, before=cursor, limit=RUNS_PER_QUERY
+            RUNS, labels=[("had", "approval")], states=NOT_ENDED, before=cursor, limit=RUNS_PER_QUERY
         ):
             for info in page:
                 key, cursor = (info.name, info.head), info.cursor
@@ -110,6 +109,6 @@ class Metrics:
 
     async def _read(self, stream: str) -> list[float]:
         with suppress(CounterfoilError):  # it was erased just now, or is damaged and can't be approved
-            journal = await Journal.load(self._log, stream.removeprefix(RUNS), trusted=False)
-            return [call.expires_at or 0 for call in journal.state.waiting.values()]
+            journal = await GateJournal.load_recent(self._log, stream.removeprefix(RUNS), trusted=False)
+            return [call.expires_at or 0 for call in open_requests(journal.state).values()]
         return []

@@ -17,6 +17,7 @@ from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.events import RunRequested
 from counterfoil.orchestrator.log.log import Log
+from counterfoil.orchestrator.runtime.advice import Advice
 from counterfoil.orchestrator.runtime.demands import RunDemands
 from counterfoil.orchestrator.runtime.host import Host
 from counterfoil.orchestrator.runtime.live import LiveRuns
@@ -64,6 +65,10 @@ class Services:
         ]
         self.tool_threads = threads(one_function=len(sync_tools) == 1)
         self.instruction_threads = threads(one_function=len(instructed) == 1)
+
+    @cached_property
+    def advice(self) -> Advice:
+        return Advice(self.catalogue)
 
     @cached_property
     def checks_ask_host(self) -> bool:

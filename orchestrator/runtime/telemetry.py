@@ -7,13 +7,13 @@ events, out of which tokens have already been removed, and never from a tool's o
 import json
 import os
 import sys
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from counterfoil.agents.messages import Message, ModelReply, ModelRequest, Usage
-from counterfoil.agents.specs import DELEGATE
+from counterfoil.agents.specs import ASK, DELEGATE
 from counterfoil.agents.workflows import Workflow
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.state import AgentState, CallState
@@ -41,6 +41,11 @@ def fresh_context() -> Context:
                 context.attach, trace.set_span_in_context(trace.NonRecordingSpan(ids), context.Context())
             )
     return fresh
+
+
+def tool_label(call: CallState, declared: Container[str]) -> str:
+    """A name that is no tool's is the model's own text, which may say anything."""
+    return call.tool if call.tool in (DELEGATE, ASK) or call.tool in declared else "_OTHER"
 
 
 def spans_for(services: Services, journal: Journal, fence: ev.Fence | None = None) -> "Spans | None":
@@ -184,8 +189,7 @@ class Spans:
         self._end(span, ending.reason, ending.message)
 
     def _start_call(self, call: CallState, extra: Attributes | None = None) -> "Span":
-        # A name that is no tool's is the model's own text, which may say anything.
-        name = call.tool if call.tool == DELEGATE or call.tool in self._toolkit.tools else "_OTHER"
+        name = tool_label(call, self._toolkit.tools)
         attributes = {
             "gen_ai.tool.name": name,
             "gen_ai.tool.type": "function",

@@ -30,6 +30,13 @@ async def test_a_missing_relation_model_is_warned_of_once(clerk, caplog):
     assert "requires a relation" in warning and "relation_model=" in warning
 
 
+async def test_a_gate_gives_the_same_warnings(clerk, caplog):
+    async with Orchestrator(clerk) as app:
+        await app.open(user=Principal("user:ann", {QUERY.title()}))
+    no_model, misspelt = caplog.messages
+    assert "relation_model=" in no_model and "Spell both the same" in misspelt
+
+
 async def test_a_model_that_was_loaded_is_not_missing(clerk, caplog):
     async with Orchestrator(clerk) as app:
         await app.relations.set_model(MODEL)

@@ -49,6 +49,24 @@ async def test_prompts_that_arrive_at_once_are_all_kept_in_order(serve):
     assert [run.output for run in runs] == ["a", "a b", "a b c", "a b c d", "a b c d e"]
 
 
+async def test_a_session_of_the_same_name_in_another_tenant_holds_nobody_up(serve, office):
+    latch = Latch()
+
+    async def source(user, wanted):
+        if user.tenant == "slow":
+            await latch.hold()
+        return wanted
+
+    slow, quick = (Principal("user:ann", tenant=tenant) for tenant in ("slow", "quick"))
+    clerk = scripted("clerk", ["Hello."], tools=office.tools)
+    async with serve(clerk, permission_source=source) as app, asyncio.timeout(5):
+        held = asyncio.create_task(app.run("Hi.", user=slow, session="main"))
+        await latch.reached.wait()
+        assert (await app.run("Hi.", user=quick, session="main")).output == "Hello."
+        latch.released.set()
+        await held
+
+
 async def test_a_session_stays_serial_across_orchestrators(serve):
     async with serve(scripted("clerk", echo)) as one, serve(scripted("clerk", echo)) as two:
         runs = await asyncio.gather(*((one, two)[n % 2].run(str(n), user=ANN, session="s") for n in range(8)))

@@ -89,3 +89,22 @@ async def test_nothing_is_measured_without_a_real_provider(provider, monkeypatch
     monkeypatch.setattr(metrics, "Metrics", None)
     async with Orchestrator(scripted("clerk", ["Hello."]), meter_provider=provider) as app:
         assert (await app.run("Hello")).output == "Hello."
+
+
+async def test_the_gauge_counts_a_gates_calls_and_no_question(monkeypatch):
+    monkeypatch.setattr(metrics, "COUNT_EVERY_SECONDS", 0.005)
+    office, meters = Office(), Meters()
+    turns = [call(office.refund, order_id=7, amount=500), call("ask_user"), call("ask_user", question="Why?")]
+    clerk = scripted("clerk", turns, tools=[office.refund], asks=True)
+    async with Orchestrator(clerk, meter_provider=meters.provider) as app, asyncio.timeout(5):
+        run = await app.run("Go.", user=ANN)
+        await meters.shows_waiting(1)
+        await app.approve(run.id, run.pending[0].id, by=BOSS)
+        assert (await app.resume(run.id)).questions
+        gate = await app.open(user=ANN)
+        for amount in 500, 600:
+            await gate.call("refund", {"order_id": 7, "amount": amount})
+        await meters.shows_waiting(2)
+        await app.cancel(gate.run_id)
+        await meters.shows_waiting(0)
+    assert ("ask_user", "clerk", "denied", "invalid_arguments") in meters.values("counterfoil.verdicts")

@@ -98,6 +98,7 @@ class Gates:
         now = log.now()  # one time for both inputs, since the index dates a run by its first append
         journal = GateJournal(log, request.model_copy(update={"at": now}))
         journal.begin(revision)
+        self._services.advice.consider(journal)
         if not journal.state.ending:
             journal.feed(ev.GateOpened(catalogue=request.catalogue), now, revision)
         try:
