@@ -14,8 +14,8 @@ from counterfoil.orchestrator.core.state import CallState
 from counterfoil.orchestrator.errors import BadRequest, Conflict
 from counterfoil.orchestrator.log.codec import storable
 from counterfoil.orchestrator.log.journal import Journal
-from counterfoil.orchestrator.log.sent import parse
 from counterfoil.orchestrator.runtime import asking
+from counterfoil.orchestrator.runtime.sent import parse
 from counterfoil.orchestrator.runtime.services import Services
 
 

@@ -24,10 +24,10 @@ from counterfoil.orchestrator.core.quotas import counting, covers
 from counterfoil.orchestrator.core.state import ROOT, AgentState, CallState
 from counterfoil.orchestrator.core.trace import Refusal
 from counterfoil.orchestrator.core.turns import filter_tools, on_replied, take_turn
-from counterfoil.orchestrator.log.sent import frozen_arguments
 from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.orchestrator.quota import Quota
+from counterfoil.orchestrator.runtime.sent import frozen_arguments
 from counterfoil.relations.excerpt import NotInExcerpt
 
 Verdict = Literal["allowed", "approval", "denied", "unknown"]

@@ -19,10 +19,10 @@ from counterfoil.orchestrator.core.state import CallState, State
 from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.log.codec import storable
 from counterfoil.orchestrator.log.files import Files
-from counterfoil.orchestrator.log.sent import frozen_arguments
 from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.dry_runs import RecordedResults
 from counterfoil.orchestrator.runtime.host import is_ours, logger, report
+from counterfoil.orchestrator.runtime.sent import frozen_arguments
 from counterfoil.orchestrator.runtime.services import Services, WriteAccess
 from counterfoil.orchestrator.runtime.wallet import CallTokens, Wallet
 
