@@ -3,7 +3,7 @@
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, time
 from decimal import Decimal
 from functools import cached_property
@@ -23,6 +23,7 @@ from counterfoil.credentials.subschemas import Schema, alternatives, map_childre
 _NUMBER = re.compile(r"\s*[-+]?[\d.]+\s*")
 _AS_SENT = "x-as-sent"
 _SEQUENCES = (list, tuple, deque)
+Path = tuple[Any, ...]
 
 
 class Input:
@@ -60,8 +61,10 @@ class Input:
             valid = self._validate(text, drop_unknown_fields=False)
             as_json = plain(valid)
         _refuse_guesses(sent, valid)
+        meant = dict(_classes(valid))
+        del valid  # two copies of a large value would make a full garbage collection stall the event loop
         rebuilt = self._build(as_json)
-        _refuse_twins(valid, rebuilt)
+        _refuse_twins(meant, rebuilt)
         return plain(rebuilt)
 
     def settle(self, value: Any) -> Any:
@@ -143,24 +146,30 @@ def _is_tag(name: str, value: Any, place: Place) -> bool:
     return all(listed) and sum(value in values for values in listed) == 1
 
 
-def _refuse_twins(valid: Any, rebuilt: Any) -> None:
+def _classes(value: Any, path: Path = ()) -> Iterator[tuple[Path, type]]:
+    """The class of each model or dataclass in a value, with the names and indexes that lead to it."""
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=lambda item: repr(plain(item)))
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, _SEQUENCES):
+        parts = enumerate(value)
+    elif (named := members(value)) is not None:
+        parts = named.items()
+        if named is not value:
+            yield path, type(value)
+    for step, part in parts:
+        if type(part) not in SCALARS:
+            yield from _classes(part, (*path, step))
+
+
+def _refuse_twins(meant: Mapping[Path, type], rebuilt: Any) -> None:
     """JSON doesn't say which class of a union was meant, and a debit must not run as a credit."""
-    if isinstance(valid, set | frozenset) and isinstance(rebuilt, set | frozenset):
-        valid, rebuilt = (sorted(items, key=lambda item: repr(plain(item))) for items in (valid, rebuilt))
-    pairs: Iterable[tuple[Any, Any]] = ()
-    if isinstance(valid, _SEQUENCES) and isinstance(rebuilt, _SEQUENCES):
-        pairs = zip(valid, rebuilt, strict=False)
-    elif (parts := members(valid)) is not None and (others := members(rebuilt)) is not None:
-        are_classes = not isinstance(valid, Mapping) and not isinstance(rebuilt, Mapping)
-        if are_classes and not isinstance(valid, type(rebuilt)):
+    for path, built in _classes(rebuilt) if meant else ():
+        if not issubclass(meant.get(path, built), built):
             raise TypeError(
-                f"{type(valid).__name__} and {type(rebuilt).__name__} have the same fields, so one "
+                f"{meant[path].__name__} and {built.__name__} have the same fields, so one "
                 "would be taken for the other. Give each a Literal tag."
             )
-        pairs = ((part, others.get(name)) for name, part in parts.items())
-    for part, other in pairs:
-        if type(part) not in SCALARS:
-            _refuse_twins(part, other)
 
 
 def _refuse_guesses(sent: Any, value: Any) -> None:

@@ -36,7 +36,7 @@ class Limits(Frozen):
     """Tries at one model reply."""
     max_corrections: int = Field(2, ge=0)
     """Times that an answer goes back to the model, because of its type or of a check."""
-    max_runs: PositiveInt = 500
+    max_runs: PositiveInt = 250
     """Runs that one orchestrator drives at once. One tenant gets nine tenths of them at most."""
     max_threads: PositiveInt = 40
     """Synchronous tools running at once in one orchestrator, not counting those that were given up on."""

@@ -14,9 +14,11 @@ from counterfoil.orchestrator.core.known import in_words
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import ROOT, CallState, State, Status
 from counterfoil.orchestrator.events import Event, Target
+from counterfoil.orchestrator.log.codec import Events
 from counterfoil.orchestrator.log.files import Files
 
 _DETAILS = "user", "usage", "questions", "grants", "calls", "denials", "pending", "unknown"
+_NEED_DETAILS = frozenset({*_DETAILS, "__dict__"})
 MOST_EVENTS_FOLDED_LATER = 1_000
 """Folding them blocks the event loop."""
 
@@ -102,22 +104,22 @@ class Run:
 
     if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Any:
-            """Only for a field that `lightened` has dropped."""
-            if name not in _DETAILS:
-                raise AttributeError(f"'Run' object has no attribute {name!r}", name=name, obj=self)
-            state = begin(self.events[0])
-            for event in self.events:
-                evolve(state, event)
-            for detail, value in _details(state, None).items():
-                object.__setattr__(self, detail, value)
-            return getattr(self, name)
+        def __getattribute__(self, name: str) -> Any:
+            """Puts back what `lightened` has dropped, also for `vars(run)`."""
+            stored = object.__getattribute__(self, "__dict__")
+            if name in _NEED_DETAILS and "events" in stored and "calls" not in stored:
+                events = Events(stored["events"].items)  # a copy, so that the decoded events are not kept
+                state = begin(events[0])
+                for event in events:
+                    evolve(state, event)
+                stored.update(_details(state, None))
+            return object.__getattribute__(self, name)
 
 
 def lightened(run: Run) -> Run:
-    """For holding thousands: the same run, whose details are derived from its events when first asked for.
+    """The same run, whose details are derived from its events when first asked for.
 
-    Held as objects, they would make every full garbage collection stall the event loop.
+    A caller may hold thousands, whose details would make every full garbage collection stall the event loop.
     """
     if len(run.events) <= MOST_EVENTS_FOLDED_LATER and not any(call.files for call in run.calls):
         for detail in _DETAILS:

@@ -150,7 +150,8 @@ class _Expected:
     state: str | None = None
     created_at: float | None = None
     stream: set[bytes] = field(default_factory=set)
-    events: dict[int, tuple[set[bytes], float]] = field(default_factory=dict)
+    events: dict[int, tuple[tuple[bytes, ...], float]] = field(default_factory=dict)
+    """Tuples, which the garbage collector stops tracking, since a long run has many thousands."""
     until: float = 0
     sources: list[str] = field(default_factory=list)
 
@@ -271,7 +272,7 @@ class _Verifier:
             own, whole = labels(event, state)
             expected.stream |= _digests(whole)
             if own:
-                expected.events[seq] = _digests(own), state.now
+                expected.events[seq] = tuple(_digests(own)), state.now
             if (catalogue := rec.CATALOGUES + state.catalogue) not in expected.sources:
                 expected.sources.append(catalogue)
                 if (await self.store.head(catalogue)).hash.hex()[:32] != state.catalogue:
@@ -365,12 +366,12 @@ class _Verifier:
             problem = f"the index gives its status as {page.state}, and the events as {expected.state}"
             raise BrokenLog(name, last, problem)
         async for seq in paced(sorted(expected.events.keys() | index.events.keys(), key=_position)):
-            found, (digests, since) = index.events.get(seq, {}), expected.events.get(seq, (set(), 0))
+            found, (digests, since) = index.events.get(seq, {}), expected.events.get(seq, ((), 0))
             times = set(found.values())
             sound = len(times) == 1 and all(
                 type(at) is float and since <= at <= expected.until for at in times
             )
-            if not (sound and found.keys() == digests) and not (grown and _position(seq) > last):
+            if not (sound and found.keys() == set(digests)) and not (grown and _position(seq) > last):
                 raise BrokenLog(
                     name, _position(seq), "its labels in the index were changed: searches will err"
                 )

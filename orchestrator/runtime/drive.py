@@ -129,6 +129,8 @@ class Drive:
             self._slot = embedded.slots.request(self._tenant)
             if not await self._wait_for(self._slot.granted):
                 return False
+            if self._journal is None:  # it has queued or rested, perhaps with hundreds of others
+                await embedded.leaving_queue.wait()
             await embedded.services.tenants.use(self._tenant)
             if lock := await self._log.store.try_lock(self.run_id):
                 try:

@@ -16,6 +16,9 @@ from counterfoil.orchestrator.runtime.run_locks import RunLocks
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.orchestrator.runtime.sessions import Sessions
 from counterfoil.orchestrator.runtime.updates import Listener, tell_of_events
+from counterfoil.store.batching import Turnstile
+
+STARTS_PER_ROUND = 4
 
 
 class Embedded(Dispatcher[Drive]):
@@ -24,6 +27,8 @@ class Embedded(Dispatcher[Drive]):
         settle = partial(self.settle, caller=False, carry_abandoned=False)
         self.sessions = Sessions(self.log, settle, services.catalogue.limits)
         self.slots = Slots(services.catalogue.limits.max_runs)
+        self.leaving_queue = Turnstile(STARTS_PER_ROUND)
+        """Short runs that start a few at a time end as fast, and never fill the slots or the heap."""
         self.drivers, self.locks = Drivers(self), RunLocks(self)
         self.drives: dict[str, Drive] = {}
 

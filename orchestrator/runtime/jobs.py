@@ -32,6 +32,7 @@ class Opening(NamedTuple):
 
 
 Opener = Callable[[], Coroutine[Any, Any, Opening]]
+Work = Callable[..., Coroutine[Any, Any, ev.Input]]
 Report = Callable[[ev.Input | Exception, Job | None], None]
 
 
@@ -105,18 +106,18 @@ class Jobs:
             await asyncio.wait(self._cancelled, timeout=self._access.catalogue.limits.host_seconds)
             self._cancelled.clear()
 
-    def _spawn(self, job: Job | None, work: Callable[..., Coroutine[Any, Any, ev.Input]], *args: Any) -> None:
-        async def work_and_report() -> None:
-            outcome: ev.Input | Exception
-            try:
-                outcome = await work(*args)
-            except Exception as error:
-                outcome = error
-            if job:
-                self.executing.pop(job, None)
-            self._report(outcome, job)
+    def _spawn(self, job: Job | None, work: Work, *args: Any) -> None:
+        self._tasks[job] = asyncio.create_task(self._work_and_report(job, work, *args))
 
-        self._tasks[job] = asyncio.create_task(work_and_report())
+    async def _work_and_report(self, job: Job | None, work: Work, *args: Any) -> None:
+        outcome: ev.Input | Exception
+        try:
+            outcome = await work(*args)
+        except Exception as error:
+            outcome = error
+        if job:
+            self.executing.pop(job, None)
+        self._report(outcome, job)
 
     async def _open(self, opener: Opener) -> ev.Input:
         draft, earlier = await opener()

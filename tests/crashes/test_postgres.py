@@ -99,4 +99,4 @@ async def test_by_default_recovery_neither_asks_for_every_run_at_once_nor_locks_
         at_once = len(asked)
         released.set()
         assert [run.output for run in await recovering] == ["Done."] * 601
-    assert at_once <= 450 and locks <= 500
+    assert at_once <= 225 and locks <= 250

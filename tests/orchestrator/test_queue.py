@@ -270,6 +270,7 @@ async def test_a_recovered_run_is_described_as_any_other(serve, office):
     async with serve(clerk(call(office.get, order_id=7))) as app:
         [run] = await app.recover()
         assert pickle.loads(pickle.dumps(run)) == run == await app.get(run.id)
+        assert vars(await app.wait(run.id)) == vars(await app.get(run.id))
     assert (run.user, len(run.calls), len(run.denials), len(run.pending)) == (ANN, 1, 1, 1)
     assert not hasattr(run, "cals")
 
