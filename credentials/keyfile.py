@@ -1,5 +1,6 @@
 """A secret file that several processes share. A reader sees it whole or not at all."""
 
+import logging
 import os
 import stat
 import tempfile
@@ -17,6 +18,24 @@ Stamp = tuple[int, int, int]
 
 def _stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def _copy_access(target: Path, draft: Path) -> None:
+    """An administrator's rotation mustn't lock the service out, or let another group in."""
+    before = target.stat()
+    mode = stat.S_IMODE(before.st_mode)
+    if before.st_uid != draft.stat().st_uid:
+        os.chown(draft, before.st_uid, -1)
+    if before.st_gid != draft.stat().st_gid:
+        with suppress(OSError):  # only root and the group's members may
+            os.chown(draft, -1, before.st_gid)
+    if before.st_gid == draft.stat().st_gid:
+        draft.chmod(mode)
+    elif mode & (stat.S_IRGRP | stat.S_IROTH):
+        logging.getLogger("counterfoil").warning(
+            "Only its owner can read the key file now, since this user can't give it its former group. "
+            f"As root, run `chgrp {before.st_gid} {target} && chmod {mode:o} {target}`."
+        )
 
 
 class KeyFile:
@@ -55,12 +74,7 @@ class KeyFile:
 
     def replace(self, content: bytes) -> None:
         with self._explained("write"), self._draft(content) as (draft, target):
-            before = target.stat()
-            # An administrator's rotation mustn't lock the service out.
-            if before.st_uid != draft.stat().st_uid:
-                os.chown(draft, before.st_uid, before.st_gid)
-            if before.st_gid == draft.stat().st_gid:
-                draft.chmod(stat.S_IMODE(before.st_mode))
+            _copy_access(target, draft)
             draft.replace(target)
 
     @contextmanager

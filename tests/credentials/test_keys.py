@@ -1,4 +1,5 @@
 import json
+import os
 import stat
 import subprocess
 import sys
@@ -85,6 +86,34 @@ def test_a_rotation_reaches_those_who_read_a_shared_file(path):
     administrator.rotate()
     service.refresh()
     assert (service.kid, stat.S_IMODE(path.stat().st_mode)) == (administrator.kid, 0o644)
+
+
+def share_with_another_group(path):
+    group = 12345 if os.geteuid() == 0 else min({*os.getgroups()} - {path.stat().st_gid}, default=None)
+    if group is None:
+        pytest.skip("needs root, or a user in two groups")
+    os.chown(path, -1, group)
+    path.chmod(0o640)
+    return group
+
+
+def test_a_rotation_keeps_the_group_that_reads_the_file(path):
+    keys = Keys.load(path, create=True)
+    group = share_with_another_group(path)
+    keys.rotate()
+    assert (path.stat().st_gid, stat.S_IMODE(path.stat().st_mode)) == (group, 0o640)
+
+
+def test_a_rotation_that_may_not_keep_the_group_lets_no_other_in_and_says_so(path, monkeypatch, caplog):
+    def refuse(*_):
+        raise PermissionError
+
+    keys = Keys.load(path, create=True)
+    group = share_with_another_group(path)
+    monkeypatch.setattr(os, "chown", refuse)
+    keys.rotate()
+    assert (Keys.load(path).kid, stat.S_IMODE(path.stat().st_mode)) == (keys.kid, 0o600)
+    assert f"chgrp {group} " in caplog.text and "chmod 640 " in caplog.text
 
 
 def test_processes_that_start_at_once_share_one_key_and_lose_no_rotation(path):
