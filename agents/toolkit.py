@@ -12,7 +12,7 @@ from counterfoil.agents.agent import Agent, Models
 from counterfoil.agents.errors import DefinitionError, defining
 from counterfoil.agents.functions import tools_of
 from counterfoil.agents.messages import Model
-from counterfoil.agents.models import resolve, warn_of_many_tools
+from counterfoil.agents.models import provider_and_name, resolve, warn_of_many_tools
 from counterfoil.agents.specs import ASK, AgentSpec, ToolSpec, template_fields
 from counterfoil.agents.tools import Tool, ToolSource
 from counterfoil.agents.workflows import Workflow
@@ -20,7 +20,6 @@ from counterfoil.credentials import Scope
 from counterfoil.credentials.constraints import NUMERIC
 from counterfoil.credentials.subschemas import nested
 
-PROVIDERS = ("openai", "anthropic")
 LEAST_HISTORY_TOKENS = 400
 """With fewer, a summary has no room to say anything."""
 
@@ -207,9 +206,7 @@ def _check_models(models: Sequence[object], agent: Agent) -> None:
 
 def _check_model(model: object) -> None:
     if isinstance(model, str):
-        provider, _, name = model.partition(":")
-        if provider not in PROVIDERS or not name.strip():
-            raise DefinitionError(f"{model!r} names no model. Write 'openai:NAME' or 'anthropic:NAME'")
+        provider_and_name(model, DefinitionError)
     elif isinstance(model, type) or not isinstance(model, Model):
         raise DefinitionError(
             f"{model!r} is not a model. Give an object with `async def reply(request, emit)`; "

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from counterfoil.credentials.constraints import Constraint
+from counterfoil.credentials.constraints import Constraint, admits_fitted
 from counterfoil.credentials.errors import TokenError, UnknownKey
 from counterfoil.credentials.keys import Keys
 from counterfoil.credentials.model import Stored, omitted
@@ -41,6 +41,14 @@ class Detail(Stored):
     arguments: dict[str, Any] = omitted({})
     digests: dict[str, str] = omitted({})
     """Stands in for arguments that are too long to travel in a header."""
+
+
+def unmet_constraint(detail: Detail, values: Mapping[str, Any]) -> str | None:
+    """The first constraint that a call's arguments break, worded to follow "the token needs"."""
+    for name, constraint in detail.constraints.items():
+        if name not in values or not admits_fitted(constraint, values[name]):
+            return f"{name} to be {constraint}"
+    return None
 
 
 class Claims(Stored):

@@ -18,8 +18,9 @@ from counterfoil.credentials.claims import (
     plain,
     scope_text,
     unknown_key,
+    unmet_constraint,
 )
-from counterfoil.credentials.constraints import Constraint, admits_fitted
+from counterfoil.credentials.constraints import Constraint
 from counterfoil.credentials.errors import TokenError, UnknownKey
 from counterfoil.credentials.grants import Grant, widening
 from counterfoil.credentials.keys import Keys
@@ -128,9 +129,8 @@ class Issuer:
             values = plain(arguments)
         except ValueError:
             raise TokenError("a call's arguments must be JSON values, with finite numbers") from None
-        for name, constraint in detail.constraints.items():
-            if name not in values or not admits_fitted(constraint, values[name]):
-                raise TokenError(f"the agent's token needs {name} to be {constraint}", "widening")
+        if unmet := unmet_constraint(detail, values):
+            raise TokenError(f"the agent's token needs {unmet}", "widening")
         digests = {name: digest(v) for name, v in values.items() if len(json.dumps(v)) > MAX_INLINE_CHARS}
         inline = {name: value for name, value in values.items() if name not in digests}
         return self._issue(

@@ -10,8 +10,16 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from counterfoil.credentials.claims import Claims, Detail, check, decode, digest, plain, unknown_key
-from counterfoil.credentials.constraints import admits_fitted
+from counterfoil.credentials.claims import (
+    Claims,
+    Detail,
+    check,
+    decode,
+    digest,
+    plain,
+    unknown_key,
+    unmet_constraint,
+)
 from counterfoil.credentials.errors import TokenError, UnknownKey
 from counterfoil.credentials.keys import Keys
 from counterfoil.credentials.values import point, show
@@ -129,9 +137,8 @@ def _problem(detail: Detail, arguments: Mapping[str, object]) -> str | None:
         values = plain(arguments)
     except ValueError:
         return "the arguments must be JSON values, with finite numbers"
-    for name, constraint in detail.constraints.items():
-        if name not in values or not admits_fitted(constraint, values[name]):
-            return f"the token needs {name} to be {constraint}"
+    if unmet := unmet_constraint(detail, values):
+        return f"the token needs {unmet}"
     if detail.type == "tools":
         return None
     bound = detail.arguments.keys() | detail.digests.keys()
