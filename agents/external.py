@@ -10,14 +10,16 @@ from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic_core import from_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from counterfoil.agents.access import Approval, Requires
 from counterfoil.agents.callables import is_async
 from counterfoil.agents.context import CURRENT, ToolContext
 from counterfoil.agents.errors import DefinitionError, NotConnected
 from counterfoil.agents.results import UNLIMITED, Result, ResultLimits
+from counterfoil.agents.threads import in_thread_if_large
 from counterfoil.agents.tools import Interface, Tool
+from counterfoil.agents.values import parse_json
 
 if TYPE_CHECKING:
     from counterfoil.agents.mcp.arguments import Arguments
@@ -43,6 +45,7 @@ class ExternalTool(Tool):
         idempotent: bool = False,
         approval: Approval | None = None,
         timeout: float | timedelta | None = None,
+        open_keys: bool = False,
     ) -> None:
         super().__init__(
             name,
@@ -53,6 +56,7 @@ class ExternalTool(Tool):
             idempotent=idempotent,
             approval=approval,
             timeout=timeout,
+            open_keys=open_keys,
         )
         self._parameters, self._description, self._returns = parameters, description, returns
         self._body: tuple[Callable[..., Any], Context] | None = None
@@ -74,7 +78,7 @@ class ExternalTool(Tool):
 
     @cached_property
     def _result(self) -> Result | None:
-        return None if self._returns is None else Result(self._returns)
+        return None if self._returns is None else Result(self._returns, self.open_keys)
 
     def interface(self) -> Interface:
         parameters, kinds = self._arguments.parameters, self._arguments.kinds
@@ -109,17 +113,25 @@ class ExternalTool(Tool):
 
     def project(self, value: Any, limits: ResultLimits = UNLIMITED) -> Any:
         if self._result:
-            return self._result.project(self._decoded(value), limits)
+            return self._result.project(_decoded(value, self._result), limits)
         plain = to_jsonable_python(value, inf_nan_mode="null", fallback=str)
         limits.check_json(plain)
         return plain
 
-    def _decoded(self, value: Any) -> Any:
-        """Frameworks turn a result into JSON text before we see it."""
-        if isinstance(value, str) and value.startswith(("{", "[")) and self._returns is not str:
-            with suppress(ValueError):
-                return from_json(value)
-        return value
+    async def project_on_loop(self, value: Any, limits: ResultLimits = UNLIMITED) -> Any:
+        if self._result is None:
+            return self.project(value, limits)
+        if isinstance(value, str):
+            value = await in_thread_if_large(len(value), partial(_decoded, value, self._result))
+        return await self._result.project_on_loop(value, limits)
+
+
+def _decoded(value: Any, result: Result) -> Any:
+    """Frameworks turn a result into JSON text before we see it."""
+    if isinstance(value, str) and value.startswith(("{", "[")) and not result.is_text:
+        with suppress(ValueError, RecursionError):
+            return parse_json(value)
+    return value
 
 
 async def _awaited(call: Callable[[], Any]) -> Any:

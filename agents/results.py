@@ -81,9 +81,20 @@ class Result:
         self.fields = tuple(self._declared.fields.paths())
         self.vouches = tuple(self._declared.fields.vouching())
         self.is_list = self._declared.types - {"null"} == {"array"}
+        self.is_text = "string" in self._declared.types and self._declared.types.isdisjoint(
+            {"array", "object"}
+        )
+        """Text is among its forms, and no list or object is: `str | None` or a date, for example."""
         self.may_be_none = "null" in self._declared.types
         self.has_files = self._declared.has_files
         self._rows_stand_alone = get_origin(annotation) is list and not self._declared.may_change
+
+    def fits(self, value: Any) -> bool:
+        try:
+            self._validated(value)
+        except Exception:  # a validator that expects another type may raise anything
+            return False
+        return True
 
     def project(self, value: Any, limits: ResultLimits) -> Any:
         value = self._collected(value, limits)
@@ -106,8 +117,11 @@ class Result:
         return limits.max_bytes * (SHRINK_ALLOWANCE if self._declared.may_change else 1)
 
     def _collected(self, value: Any, limits: ResultLimits) -> Any:
-        """A generator or a cursor as a list. If it has no end, the list is long enough to be refused."""
-        if self._declared.fields.is_list and isinstance(value, Iterator):
+        """A generator, a cursor or a list, as a new list that other tasks can't change.
+
+        If there are too many rows, it holds just enough to be refused.
+        """
+        if self._declared.fields.is_list and (isinstance(value, Iterator) or type(value) is list):
             return list(islice(value, self._allowance(limits) // _ITEM_BYTES + 1))
         return value
 
@@ -150,24 +164,29 @@ class Result:
         """A model for every row at once would set off a full garbage collection, which stops the loop."""
         kept = []
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            kept += self._kept(rows[start : start + _ROWS_AT_ONCE], keeper, limits, start)
+            part = rows[start : start + _ROWS_AT_ONCE]
+            where = f"Only rows 0 to {start + len(part) - 1} were checked. Counting from row {start}: "
+            kept += self._kept(part, keeper, limits, where)
             # Each dump drops Python's global lock and takes it straight back, which starves the event loop.
             time.sleep(_PAUSE_SECONDS)
         return kept
 
-    def _kept(self, value: Any, keeper: "_Keeper", limits: ResultLimits, first_row: int = 0) -> Any:
-        adapter = self._declared.adapter
+    def _validated(self, value: Any) -> Any:
+        return self._declared.adapter.validate_python(
+            value, from_attributes=True, extra="ignore", by_name=True
+        )
+
+    def _kept(self, value: Any, keeper: "_Keeper", limits: ResultLimits, where: str = "") -> Any:
         # Pydantic's own errors quote the value, with its undeclared fields, and would end up in logs.
         try:
-            valid = adapter.validate_python(value, from_attributes=True, extra="ignore", by_name=True)
+            valid = self._validated(value)
         except ValidationError as error:
-            where = f"Counting from row {first_row}: " if first_row else ""
             raise TypeError(f"The result doesn't fit its declared type. {where}{explain(error)}") from None
         if self._declared.may_change:  # a validator may have brought in rows that are not loaded yet
             self._check_size(valid, limits)
         tickets = keeper.tickets if self.has_files else None
         try:
-            dumped = adapter.dump_python(
+            dumped = self._declared.adapter.dump_python(
                 valid, mode="json", by_alias=False, warnings="error", context=tickets
             )
         except (PydanticSerializationError, UnicodeError):

@@ -137,6 +137,11 @@ def nests_deeper(value: Any, most: int) -> bool:
     return True
 
 
+def parse_json(text: str) -> Any:
+    # The hook is Python code, so other threads get their turn while a long text is parsed.
+    return json.loads(text, object_hook=lambda fields: fields)
+
+
 def _order(value: Any) -> tuple[int, Any]:
     if isinstance(value, int | float):
         return 0, value

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from counterfoil.agents.annotations import options
 from counterfoil.agents.files import MAX_NAME_CHARACTERS, File
 from counterfoil.agents.results import Result, ResultLimits
+from counterfoil.agents.values import parse_json
 
 if TYPE_CHECKING:
     from mcp import types
@@ -38,16 +39,30 @@ def data_of(answer: "types.CallToolResult", returns: Any, result: Result, limits
         return text_of(answer)
     if result.has_files:
         return _with_files(answer, returns, result, limits)
+    if result.is_text:
+        return _scalar_or_text(answer, result)
     if answer.structured_content is not None:
         return _unwrapped(answer.structured_content, result)
     with suppress(ValueError):
-        data = _unwrapped(parse(text_of(answer)), result)
+        data = _unwrapped(parse_json(text_of(answer)), result)
         if not result.is_list or data is None or isinstance(data, list):
             return data
     if not result.is_list:
         raise TypeError("The result is not JSON. To pass text on, declare returns=str.")
     # The Python SDK sends a list as one block for each item: text as it is, and anything else as JSON.
     return texts_of(answer) if str in _item_types(returns) else [_item(text) for text in texts_of(answer)]
+
+
+def _scalar_or_text(answer: "types.CallToolResult", result: Result) -> Any:
+    """The structured content or the text's JSON, if that fits the type. Otherwise the text as it is."""
+    data, text = answer.structured_content, text_of(answer)
+    if data is None and not answer.content and result.may_be_none:
+        return None
+    try:
+        data = _unwrapped(parse_json(text) if data is None else data, result)
+    except (ValueError, RecursionError):
+        return text
+    return data if data is None or isinstance(data, str) or result.fits(data) else text
 
 
 def _item_types(returns: Any) -> list[Any]:
@@ -97,11 +112,6 @@ def _unwrapped(data: Any, result: Result) -> Any:
 
 def _item(text: str) -> Any:
     try:
-        return parse(text)
+        return parse_json(text)
     except ValueError:  # such as the name of an enum's member
         return text
-
-
-def parse(text: str) -> Any:
-    # The hook is Python code, so other threads get their turn while a long text is parsed.
-    return json.loads(text, object_hook=lambda fields: fields)

@@ -20,6 +20,7 @@ class Access(TypedDict, total=False):
     approval: Approval
     timeout: float | timedelta
     returns: Any
+    open_keys: bool
 
 
 async def definitions_to_show(gate: Gate, theirs: Collection[str]) -> list[ToolDefinition]:

@@ -138,6 +138,23 @@ async def test_a_bad_row_far_down_a_long_list_is_located():
         await returning(list[Row]).project_on_loop([*LONG, {"name": None}])
 
 
+async def test_the_count_of_bad_rows_in_a_long_list_says_which_rows_it_covers():
+    with pytest.raises(TypeError, match=r"Only rows 0 to 499 were checked\..*and 495 more"):
+        await returning(list[Row]).project_on_loop([{"name": None}] * 6_000)
+
+
+async def test_a_long_list_that_changes_meanwhile_is_given_as_it_was_returned():
+    class RemovedWhenRead:
+        @property
+        def name(self):
+            rows.remove(self)
+            return "first"
+
+    rows = [RemovedWhenRead(), *LONG]
+    result = await returning(list[Row]).project_on_loop(rows)
+    assert [row["name"] for row in result] == ["first", *(row["name"] for row in LONG)]
+
+
 async def test_the_rest_of_a_long_list_is_not_read_once_its_text_is_past_the_limit():
     rows = [{"name": "x" * 1_000}] * 6_000 + [Unread()]
     with pytest.raises(TooLarge):

@@ -1,10 +1,14 @@
 """Arguments on their way to a server, and results on their way back."""
 
 import json
+from datetime import date
+from decimal import Decimal
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
+from counterfoil.agents import Vouches
 from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import OneOf, Range, Scope, Under
 from tests.mcp.support import ANN, attempt, listed, obey, orchestrator, take
@@ -136,6 +140,46 @@ async def test_only_declared_fields_reach_the_model_or_the_log(folder, returns, 
         run, seen = await attempt(app, "read", result=result)
     assert (seen.get("result"), seen.get("code")) == (expected, 500 if expected is None else None)
     assert "555-0100" not in run.output + run.calls[0].detail
+
+
+ADDRESS = Annotated[str, Vouches("email")]
+
+
+async def check_readings(folder, returns, cases):
+    async with orchestrator(folder.server(take("read", returns=returns))) as app:
+        for result, expected in cases:
+            _, seen = await attempt(app, "read", result=result)
+            assert (seen.get("result"), seen.get("code")) == (expected, None), result
+
+
+@pytest.mark.parametrize("returns", [ADDRESS, str | None])
+async def test_text_fits_any_type_of_text(folder, returns):
+    cases = [({"content": [text(said)]}, said) for said in ("a@b.c", "42", "[1]", '{"a": 1}', "[" * 5_000)]
+    cases += [
+        ({"content": [text("a")], "structuredContent": {"content": "a"}}, "a"),
+        ({"content": []}, "" if returns is ADDRESS else None),
+    ]
+    await check_readings(folder, returns, cases)
+
+
+async def test_a_date_may_come_as_bare_text(folder):
+    await check_readings(folder, date, [({"content": [text("2030-01-02")]}, "2030-01-02")])
+
+
+@pytest.mark.parametrize(
+    ("returns", "result", "expected"),
+    [
+        (str | None, {"content": [text("None")], "structuredContent": {"result": None}}, None),
+        (ADDRESS, {"content": [text("Found it")], "structuredContent": {"result": "a@b.c"}}, "a@b.c"),
+        (ADDRESS, {"content": [text('"a@b.c"')]}, "a@b.c"),
+        (str | None, {"content": [text("null")]}, None),
+        (str | int, {"content": [text("42")]}, 42),
+        (Decimal, {"content": [text("4.50")]}, "4.5"),
+        (Annotated[str, BeforeValidator(lambda row: row["a"])], {"content": [text('{"a": "b"}')]}, "b"),
+    ],
+)
+async def test_json_that_fits_a_type_of_text_comes_before_the_text(folder, returns, result, expected):
+    await check_readings(folder, returns, [(result, expected)])
 
 
 async def test_a_servers_result_may_have_open_keys(folder):
