@@ -45,7 +45,7 @@ from counterfoil.orchestrator.operations.proposal import Proposal
 from counterfoil.orchestrator.operations.propose import propose
 from counterfoil.orchestrator.operations.quotas import QuotaLeft, quotas_left
 from counterfoil.orchestrator.operations.recording import Recording
-from counterfoil.orchestrator.operations.relations import graph_at
+from counterfoil.orchestrator.operations.relations import graph_at, reach
 from counterfoil.orchestrator.operations.replay import Replay
 from counterfoil.orchestrator.operations.replaying import replay_run
 from counterfoil.orchestrator.operations.run_or_file import run_or_path
@@ -68,6 +68,7 @@ from counterfoil.orchestrator.runtime.stream import Stream, stream
 from counterfoil.orchestrator.runtime.temporal.settings import Temporal
 from counterfoil.orchestrator.runtime.updates import Update
 from counterfoil.orchestrator.viewer.page import page
+from counterfoil.relations.listing import Listing
 from counterfoil.relations.snapshot import Params
 from counterfoil.relations.tuples import TupleLike
 from counterfoil.store import Store
@@ -381,7 +382,8 @@ class Orchestrator:
 
     async def approval(self, run_id: str, pending_id: str, *, by: Principal) -> ApprovalRequest:
         """For a user who may answer a request: what they need to decide it, and what became of it."""
-        return await approval_request(self._owner.services, run_id, pending_id, commands.checked_user(by))
+        services, by = self._owner.services, commands.checked_user(by)
+        return await approval_request(services, run_id, _checked_id_of("call", pending_id), by)
 
     async def approve(
         self,
@@ -422,7 +424,13 @@ class Orchestrator:
         services, by = self._owner.services, commands.checked_user(by)
         return await self._told(
             await approvals.answer(
-                services, run_id, call, by, approved=approved, reason=reason, changes=changes
+                services,
+                run_id,
+                _checked_id_of("call", call),
+                by,
+                approved=approved,
+                reason=reason,
+                changes=changes,
             )
         )
 
@@ -430,6 +438,7 @@ class Orchestrator:
         self, run_id: str, grant_id: str | None = None, *, by: Principal | None = None, reason: str = ""
     ) -> Run:
         """Stop a grant's whole subtree; by default the root's. `by` is recorded, not checked."""
+        grant_id = None if grant_id is None else _checked_id_of("grant", grant_id)
         return await self._told(
             await commands.revoke(self._owner.log, run_id, grant_id, commands.id_of(by), reason)
         )
@@ -505,7 +514,9 @@ class Orchestrator:
 
     async def explain(self, run_id: str | os.PathLike[str], call_id: str) -> Explanation:
         """Each check of a call's latest verdict, in a run or in the exported file at a `Path`."""
-        return await anyio.to_thread.run_sync(explain_call, await self._recording(run_id), call_id)
+        return await anyio.to_thread.run_sync(
+            explain_call, await self._recording(run_id), _checked_id_of("call", call_id)
+        )
 
     async def view(self, run_id: str | os.PathLike[str], *, internals: bool = True) -> str:
         """A run, or the exported file at a `Path`, as the HTML of one self-contained page.
@@ -521,6 +532,20 @@ class Orchestrator:
         """A relation check, with the tuples behind it or those that it missed. It is for operators."""
         graph, now = await graph_at(self._owner.log, tenant, None)
         return prove(graph, (subject, relation, object), params, now)
+
+    async def reach(
+        self,
+        subject: str,
+        relation: str,
+        object: str,
+        *,
+        tenant: str = "default",
+        params: Params = None,
+        limit: int | None = None,
+    ) -> Listing:
+        """A subject's objects, or an object's subjects: give a type at the end to list. It only reads."""
+        graph, now = await graph_at(self._owner.log, tenant, None)
+        return reach(graph, (subject, relation, object), params, now, limit)
 
     async def permissions(self, user: Principal, wanted: Iterable[str]) -> frozenset[str]:
         """Those of the wanted permissions that a user holds now. A permission source is asked."""
@@ -622,14 +647,15 @@ class Orchestrator:
     ) -> WhatIf:
         """Judge past calls again, under today's code and the changes given.
 
-        `source` is a run's id or an exported file. Without one, `tenant`, `user` and `since` pick among
-        all runs, and `limit` keeps the newest.
+        `source` is a run's id or an exported file. Without one, it takes all runs, and `limit` keeps the
+        newest. Either way, a run is judged only if it matches `tenant`, `user` and `since`.
         """
         async with self._code() as code:
             changes = Changes(code, model, add, remove, without)
             query = search.Query(user=user, tenant=tenant, since=since)
             if source is not None:
-                return what_if(await self._recording(await self._run_or_path(source)), changes)
+                recording = await self._recording(await self._run_or_path(source))
+                return what_if(recording, changes) if query.picks(recording.request) else WhatIf()
             log = self._owner.log
             return await Sweep(log, search.newest_run_ids(log, query, limit), changes).what_if(strict=True)
 
@@ -702,6 +728,12 @@ class Orchestrator:
         keys = (await self._owner.services.write_access()).keys
         keys.refresh()
         return keys.jwks()
+
+
+def _checked_id_of(noun: str, given: str) -> str:
+    if not isinstance(given, str):
+        raise BadRequest(f"Give a {noun}'s id as text, such as {noun}.id, and not a {type(given).__name__}.")
+    return given
 
 
 # What the command line and the server need beyond the public API. None of it is exported.

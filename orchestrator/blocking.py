@@ -224,6 +224,7 @@ class Blocking(View):
     explain = _waits(Orchestrator.explain)
     view = _waits(Orchestrator.view)
     prove = _waits(Orchestrator.prove)
+    reach = _waits(Orchestrator.reach)
     permissions = _waits(Orchestrator.permissions)
     activity = _waits(Orchestrator.activity)
     offers = _waits(Orchestrator.offers)

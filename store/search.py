@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from counterfoil.store.changes import kind_of
 from counterfoil.store.database import Database, Rows
-from counterfoil.store.errors import StoreError
+from counterfoil.store.errors import BadCursor
 from counterfoil.store.records import Found, Head, Record, StreamInfo
 
 Key = tuple[Any, ...]  # (time, stream id) for a stream, (time, stream id, seq) for an event
@@ -252,5 +252,5 @@ def _event_key(cursor: str) -> Key:
     return key
 
 
-def _bad_cursor(cursor: object) -> StoreError:
-    return StoreError(f"{cursor!r:.80} is not a cursor of this store. Pass the cursor of a page's last item.")
+def _bad_cursor(cursor: object) -> BadCursor:
+    return BadCursor(f"{cursor!r:.80} is not a cursor of this store. Pass the cursor of a page's last item.")

@@ -92,7 +92,3 @@ async def log_attempt(call: Call) -> None:
 def for_model(reply: Reply) -> Any:
     """The result, with word of it if an approver changed the arguments."""
     return reply.result if reply.edited_arguments is None else reply.content
-
-
-def as_text(result: Any) -> str:
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)

@@ -5,13 +5,14 @@ from typing import Any, NoReturn, Unpack
 
 from counterfoil.agents import DefinitionError, ExternalTool, ToolError
 from counterfoil.orchestrator import Gate
-from counterfoil.orchestrator.adapters.calling import Call, as_text, for_model
+from counterfoil.orchestrator.adapters.calling import Call, for_model
 from counterfoil.orchestrator.adapters.declaring import (
     Access,
     definitions_to_show,
     missing_extra,
     unseen_tool,
 )
+from counterfoil.orchestrator.operations.words import as_text
 
 try:
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse

@@ -18,13 +18,14 @@ from pydantic_core import from_json
 
 from counterfoil.agents import DefinitionError, ExternalTool, ToolDefinition
 from counterfoil.orchestrator import Gate
-from counterfoil.orchestrator.adapters.calling import Call, as_text, log_attempt
+from counterfoil.orchestrator.adapters.calling import Call, log_attempt
 from counterfoil.orchestrator.adapters.declaring import (
     Access,
     definitions_to_show,
     missing_extra,
     unseen_tool,
 )
+from counterfoil.orchestrator.operations.words import as_text
 
 try:
     import agents as sdk

@@ -1,7 +1,6 @@
 """`counterfoil console`: the console, for one operator on this machine."""
 
 import getpass
-import socket
 from typing import Annotated
 
 import typer
@@ -9,8 +8,7 @@ from typer import Option
 
 from counterfoil.orchestrator.cli.options import App, Db, KeyFile, Permissions, Place, command
 from counterfoil.orchestrator.cli.output import say
-from counterfoil.orchestrator.cli.sources import application
-from counterfoil.orchestrator.errors import BadRequest
+from counterfoil.orchestrator.cli.sources import application, check_permission_flags, require_server_extra
 
 commands = typer.Typer()
 
@@ -37,19 +35,17 @@ async def console(
     It prints a link that works once, and goes on until Ctrl-C. You hold every permission, unless
     --permission or the application's source says otherwise. With --app, a run goes on once you answer it.
     """
-    try:
-        from counterfoil.orchestrator.web.console.local import serve_locally
-    except ImportError as error:
-        raise BadRequest(str(error)) from None
+    require_server_extra()
     from counterfoil.credentials import Principal
     from counterfoil.credentials.principal import EVERYTHING
     from counterfoil.orchestrator.app import setup_of
+    from counterfoil.orchestrator.web.console.local import serve_locally
+    from counterfoil.orchestrator.web.processes import listen
     from counterfoil.relations import encode_id
 
     loaded = application(Place(db, keys, app), write=True, itself=True)
+    check_permission_flags(loaded, permissions)
     has_source = setup_of(loaded).permission_source is not None
-    if permissions and has_source:
-        raise BadRequest("This application's permission source says what users hold. Leave --permission out.")
     held = [] if has_source else permissions or [EVERYTHING]
     async with loaded:
         newest = [run.user.tenant for run in await loaded.runs(limit=1) if run.user]
@@ -60,6 +56,5 @@ async def console(
             say(f"The console shows tenant {tenant} to {operator.id}. Open this link, which works once:")
             print(link, flush=True)
 
-        with socket.create_server(("127.0.0.1", port)) as listener:
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
+        with listen("127.0.0.1", port) as listener:
             await serve_locally(loaded, operator, listener, announce)

@@ -22,8 +22,8 @@ from counterfoil.orchestrator.cli.options import (
     command,
 )
 from counterfoil.orchestrator.cli.output import print_json, say, when
-from counterfoil.orchestrator.cli.sources import application, find_run, without_agents
-from counterfoil.orchestrator.errors import BadRequest, Forbidden
+from counterfoil.orchestrator.cli.sources import application, check_permission_flags, find_run, without_agents
+from counterfoil.orchestrator.errors import Forbidden
 from counterfoil.orchestrator.operations.words import as_text, compact, count, signature
 
 if TYPE_CHECKING:
@@ -103,10 +103,8 @@ def _request_json(waiting: Waiting) -> dict[str, Any]:
 
 def _approver(app: Orchestrator, user: str, permissions: list[str] | None, tenant: str) -> Principal:
     from counterfoil.credentials import Principal
-    from counterfoil.orchestrator.app import setup_of
 
-    if permissions and setup_of(app).permission_source:
-        raise BadRequest("This application's permission source says what users hold. Leave --permission out.")
+    check_permission_flags(app, permissions)
     return Principal(user, permissions or [], tenant)
 
 

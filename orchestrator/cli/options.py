@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from counterfoil.orchestrator.cli.output import complain, guard_terminal, printing_notices
+from counterfoil.orchestrator.errors import BadRequest
 
 P = ParamSpec("P")
 DEFAULT_DB = "counterfoil.db"
@@ -87,6 +88,20 @@ Since = Annotated[
     Option("--since", parser=_ago, metavar="TIME", help="From this ISO time (UTC), or 2h or 7d ago."),
 ]
 Until = Annotated[datetime | None, Option("--until", parser=_ago, metavar="TIME", help="Before this time.")]
+Model = Annotated[Path | None, Option(metavar="FILE", help="What if the relation model were this one.")]
+Add = Annotated[list[str] | None, Option(metavar="TUPLE", help='What if with "user:ann viewer order:7".')]
+Remove = Annotated[list[str] | None, Option(metavar="TUPLE", help="What if there were not this tuple.")]
+
+
+def tuples(texts: list[str] | None) -> list[tuple[str, str, str]]:
+    found = []
+    for text in texts or ():
+        if len(parts := text.split()) != 3:
+            raise BadRequest(
+                f'{text!r} is no tuple. Write its three parts in quotes: "user:ann viewer order:7".'
+            )
+        found.append((parts[0], parts[1], parts[2]))
+    return found
 
 
 def command(work: Callable[P, Coroutine[Any, Any, bool | None]]) -> Callable[P, None]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from counterfoil.orchestrator.cli.flips import flip_lines, flips_summary
 from counterfoil.orchestrator.cli.options import (
     Agent,
     App,
@@ -29,7 +30,6 @@ from counterfoil.orchestrator.cli.options import (
     span,
 )
 from counterfoil.orchestrator.cli.output import joined, print_json, print_lines, safe
-from counterfoil.orchestrator.cli.replay import flip_lines, flips_summary
 from counterfoil.orchestrator.cli.sources import application, find_run
 from counterfoil.orchestrator.operations.words import count
 

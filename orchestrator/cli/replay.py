@@ -1,49 +1,47 @@
-"""`counterfoil replay` and `export`."""
+"""`counterfoil replay`."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from counterfoil.orchestrator.cli.flips import damage_lines, footnotes, passed_over, report_flips
 from counterfoil.orchestrator.cli.options import (
+    Add,
     App,
     Db,
     Json,
     KeyFile,
-    Output,
+    Model,
     Place,
-    RunId,
+    Remove,
     Since,
     Tenant,
     Until,
     User,
     command,
+    tuples,
 )
 from counterfoil.orchestrator.cli.output import (
     console,
-    joined,
     print_json,
     print_lines,
     progress,
     safe,
     say,
-    when,
-    who,
 )
-from counterfoil.orchestrator.cli.sources import application, find_run, log_of, run_or_file
-from counterfoil.orchestrator.errors import BadRequest
-from counterfoil.orchestrator.operations.words import count, signature
+from counterfoil.orchestrator.cli.sources import application, log_of, run_or_file
+from counterfoil.orchestrator.operations.words import count
 
 if TYPE_CHECKING:
     from rich.progress import Progress
     from rich.text import Text
 
-    from counterfoil.orchestrator import Divergence, Flip, Orchestrator, Replay, WhatIf
+    from counterfoil.orchestrator import Divergence, Orchestrator, Replay
     from counterfoil.orchestrator.log.log import Log
     from counterfoil.orchestrator.operations.search import Query
     from counterfoil.orchestrator.operations.what_if import Sweep
@@ -55,12 +53,7 @@ All = Annotated[bool, Option("--all", help="Every run, or those that the filters
 WhatIfFlag = Annotated[
     bool, Option("--what-if", help="With --app: list the calls that today's code would flip.")
 ]
-Model = Annotated[Path | None, Option(metavar="FILE", help="What if the relation model were this one.")]
-Add = Annotated[list[str] | None, Option(metavar="TUPLE", help='What if with "user:ann viewer order:7".')]
-Remove = Annotated[list[str] | None, Option(metavar="TUPLE", help="What if there were not this tuple.")]
 Without = Annotated[list[str] | None, Option(metavar="PERMISSION", help="What if nobody held this.")]
-
-VERDICT_STYLES = {"allowed": "green", "denied": "red", "approval": "yellow", "unknown": "magenta"}
 
 
 @commands.command()
@@ -97,46 +90,10 @@ async def replay(
     if what_if and not any([app, model, add, remove, without]):
         raise typer.BadParameter("--what-if needs a change: --app, --model, --add, --remove or --without.")
     loaded = application(Place(db, keys, app))
-    changes = {"model": model, "add": _tuples(add), "remove": _tuples(remove), "without": without or ()}
+    changes = {"model": model, "add": tuples(add), "remove": tuples(remove), "without": without or ()}
     if run is None:
         return await _replay_many(loaded, query, changes if what_if else None, json=json)
     return await _replay_one(loaded, run, changes if what_if else None, against_code=bool(app), json=json)
-
-
-@commands.command()
-@command
-async def export(
-    run: RunId,
-    output: Output,
-    model: Model = None,
-    add: Add = None,
-    remove: Remove = None,
-    db: Db = None,
-    keys: KeyFile = None,
-    app: App = None,
-) -> None:
-    """Write a run to one signed file that needs no database.
-
-    Of the relation graph, it holds only what the run's checks read. Name a fix with --app, --model, --add
-    or --remove, and it also holds what they would read under that fix.
-    """
-    async with application(Place(db, keys, app)) as opened:
-        run_id = await find_run(opened, run)
-        await opened.export(run_id, output, model=model, add=_tuples(add), remove=_tuples(remove))
-        client = (await opened.get(run_id)).client
-    shown = f"run {run_id}, a gate of {client}," if client else f"run {run_id}"
-    say(f"Wrote {shown} to {output}. It holds prompts and tool results: share it with care.")
-
-
-def _tuples(texts: list[str] | None) -> list[tuple[str, str, str]]:
-    found = []
-    for text in texts or ():
-        if len(parts := text.split()) != 3:
-            raise BadRequest(
-                f'{text!r} is no tuple. Write its three parts in quotes: "user:ann viewer order:7".'
-            )
-        found.append((parts[0], parts[1], parts[2]))
-    return found
 
 
 async def _replay_one(
@@ -149,14 +106,14 @@ async def _replay_one(
     async with run_or_file(app, run) as source:
         try:
             if changes is not None:
-                return _report_flips(await app.what_if(source, **changes), None, json=json)
+                return report_flips(await app.what_if(source, **changes), None, json=json)
             result = await app.replay(source, against_code)
         except (BrokenLog, DamagedExport) as error:  # a finding, rather than misuse
             name = source if isinstance(source, str) else run
             if json:
                 print_json({"identical": False, "damaged": {name: str(error)}})
             else:
-                print_lines(_damage({name: error}))
+                print_lines(damage_lines({name: error}))
             return False
     if json:
         print_json(_as_json(result))
@@ -184,7 +141,7 @@ async def _replay_many(
             if changes is None:
                 return await _replay_all(sweep, bar, json=json)
             result = await sweep.what_if(strict=False)
-    return _report_flips(result, sweep, json=json)
+    return report_flips(result, sweep, json=json)
 
 
 async def _tracked(log: Log, query: Query, bar: Progress) -> AsyncIterator[str]:
@@ -223,11 +180,11 @@ async def _replay_all(sweep: Sweep, bar: Progress, *, json: bool) -> bool:
     same = not differ and not sweep.damaged
     if json:
         totals = {"identical": same, "runs": runs, "decisions": decisions}
-        print_json({**totals, "diverged": diverged, **_passed_over(sweep)})
+        print_json({**totals, "diverged": diverged, **passed_over(sweep)})
     else:
         verdict = safe(f"{differ:,} diverged", "red") if differ else safe("all identical", "green")
         summary = safe(f"Replayed {count(runs, 'run')}, {count(decisions, 'decision')}: ") + verdict + "."
-        print_lines([summary, *_footnotes(sweep)])
+        print_lines([summary, *footnotes(sweep)])
     return same
 
 
@@ -257,52 +214,3 @@ def _divergence(result: Replay, *, diff: bool = True) -> Iterator[Text]:
 def _diff(divergence: Divergence) -> Iterator[Text]:
     for line in filter(None, divergence.diff.split("\n")):
         yield safe(f"  {line}", {"-": "red", "+": "green"}.get(line[:1], "dim"))
-
-
-def _report_flips(result: WhatIf, sweep: Sweep | None, *, json: bool) -> bool:
-    if json:
-        print_json({**asdict(result), **(_passed_over(sweep) if sweep else {})})
-    else:
-        print_lines(line for flip in (*result.flips, *result.unknown) for line in flip_lines(flip))
-        print_lines([flips_summary(result, "run")])
-        if result.flips:
-            say(
-                "Each is judged in its recorded context. What the model would have done next is unknown.",
-                "dim",
-            )
-        print_lines(_footnotes(sweep) if sweep else ())
-    return not (result.flips or result.unknown or (sweep and sweep.damaged))
-
-
-def flips_summary(result: WhatIf, noun: str) -> Text:
-    unknown = f", {len(result.unknown):,} unknown" if result.unknown else ""
-    judged = f"Judged {count(result.calls, 'call')} in {count(result.runs, noun)}"
-    return safe(f"{judged}: {len(result.flips):,} would flip{unknown}.", "bold")
-
-
-def flip_lines(flip: Flip) -> Iterator[Text]:
-    call = signature(flip.tool, flip.arguments) if flip.tool is not None else "the run itself"
-    before, after = (safe(verdict, VERDICT_STYLES[verdict]) for verdict in (flip.before, flip.after))
-    yield joined(before, safe(" → "), after, safe("  "), safe(call, width=200))
-    user = who(flip.user.id if flip.user else None, flip.user.tenant if flip.user else "default")
-    yield safe(f"  {when(flip.at)}  {user}  {flip.agent}  {flip.run_id} --at {flip.seq}", "dim", width=400)
-    if flip.reason:
-        yield safe(f"  {'was ' if flip.after == 'allowed' else ''}{flip.reason}: {flip.detail}", width=400)
-
-
-def _passed_over(sweep: Sweep) -> dict[str, Any]:
-    damaged = {run_id: str(error) for run_id, error in sweep.damaged.items()}
-    return {"erased": sweep.erased, "foreign": sweep.foreign, "damaged": damaged}
-
-
-def _footnotes(sweep: Sweep) -> Iterator[Text]:
-    if sweep.erased:
-        yield safe(f"Passed over {count(sweep.erased, 'erased run')}.")
-    if sweep.foreign:
-        yield safe(f"Passed over {count(sweep.foreign, 'run')} of agents that the app doesn't have.")
-    yield from _damage(sweep.damaged)
-
-
-def _damage(damaged: Mapping[str, Exception]) -> Iterator[Text]:
-    for name, error in damaged.items():
-        yield safe(f"Can't replay {name}. ", "bold red", width=400) + safe(error, width=2000)

@@ -30,7 +30,6 @@ from counterfoil.orchestrator.operations.words import signature
 if TYPE_CHECKING:
     from collections import Counter
 
-    from counterfoil.orchestrator import Run
     from counterfoil.orchestrator.operations.search import FoundCall
 
 commands = typer.Typer()
@@ -64,41 +63,20 @@ async def runs(
     json: Json = False,
 ) -> None:
     """List runs, newest first."""
+    from counterfoil.orchestrator.operations import search
+    from counterfoil.orchestrator.operations.summary import summary
+
     filters: dict[str, Any] = {"user": user, "tenant": tenant, "session": session, "agent": agent}
     filters |= {"tool": tool, "status": status, "had": had, "since": since, "until": until}
     async with application(Place(db, keys)) as app:
         before = before and await find_run(app, before)
-        found = await app.runs(**filters, client=client, before=before, limit=limit + 1)
-    page = [_run_json(run) for run in found[:limit]]
+        found = await search.runs(log_of(app), search.Query(**filters, client=client), before, limit + 1)
+    page = [summary(journal.state) for journal in found[:limit]]
     if json:
         print_json(page)
     else:
         headings = ["RUN", "TIME", "USER", "AGENT", "STATUS", "CALLS", "PROMPT"]
         _print_page("runs", headings, [*map(_run_row, page)], page[-1]["id"] if found[limit:] else None)
-
-
-def _run_json(run: Run) -> dict[str, Any]:
-    return {
-        "id": run.id,
-        "requested_at": run.requested_at,
-        "user": run.user and run.user.id,
-        "tenant": run.user.tenant if run.user else "default",
-        "session": run.session,
-        "agent": run.agent,
-        "trial": run.trial,
-        "client": run.client,
-        "forked_from": run.forked_from,
-        "dry": run.dry,
-        "status": run.status,
-        "reason": run.reason,
-        "error": run.error,
-        "prompt": run.prompt,
-        "output": run.output,
-        "calls": len(run.calls),
-        "denials": len(run.denials),
-        "pending": len(run.pending),
-        "unknown": len(run.unknown),
-    }
 
 
 def _run_row(run: dict[str, Any]) -> list[object]:

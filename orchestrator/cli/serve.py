@@ -14,7 +14,11 @@ from typer import Argument, Option
 
 from counterfoil.orchestrator.cli.options import APP, Db, KeyFile, Permissions, command
 from counterfoil.orchestrator.cli.output import say
-from counterfoil.orchestrator.cli.sources import application_to_serve
+from counterfoil.orchestrator.cli.sources import (
+    application_to_serve,
+    check_permission_flags,
+    require_server_extra,
+)
 from counterfoil.orchestrator.errors import BadRequest
 
 if TYPE_CHECKING:
@@ -110,8 +114,9 @@ async def serve(
     _needs("--stdio or --anonymous", not issuer, **{"as": user_id})
     _needs("--as", user_id, permission=permissions, tenant=tenant)
     wire = _take_standard_streams() if stdio else None
-    _require_extra()
+    require_server_extra()
     loaded, user = _load(app, db, keys), _user(user_id, permissions, tenant)
+    check_permission_flags(loaded, permissions)
     if wire:
         await _serve_stdio(loaded, agent, user, wire, approval_url, drain_seconds)
         return
@@ -160,15 +165,6 @@ def _take_standard_streams() -> tuple[TextIO, TextIO]:
     return incoming, outgoing
 
 
-def _require_extra() -> None:
-    from counterfoil.agents.extras import require
-
-    try:
-        require("mcp", "server")
-    except ImportError as error:
-        raise BadRequest(str(error)) from None
-
-
 def _load(name: str, db: str | None, keys: Path | None) -> Orchestrator:
     from counterfoil.orchestrator.app import setup_of
 
@@ -193,6 +189,7 @@ def _import_function(name: str) -> Any:
 
 def _listen(url: str, host: str | None, port: int | None, *, anonymous: bool) -> socket.socket:
     from counterfoil.orchestrator.web.addresses import is_loopback
+    from counterfoil.orchestrator.web.processes import listen
 
     address = urlsplit(url)
     is_direct = address.scheme == "http"  # and so on loopback, where no proxy comes between
@@ -200,10 +197,7 @@ def _listen(url: str, host: str | None, port: int | None, *, anonymous: bool) ->
     port = port or (address.port or 80 if is_direct else 8000)
     if anonymous and not is_loopback(host):
         raise BadRequest("--anonymous listens only on loopback. Leave out --host, or give --issuer.")
-    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    # asyncio sets this only on sockets that it made. Without it, each reply's body waits some 40 ms.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+    return listen(host, port)
 
 
 async def _serve_stdio(
@@ -219,14 +213,11 @@ async def _serve_stdio(
     from counterfoil.orchestrator.web.mcp_tools import ServedTools
     from counterfoil.orchestrator.web.processes import serve_stdio
 
-    setup = setup_of(app)
-    names = [each.name for each in setup.agents]
+    names = [each.name for each in setup_of(app).agents]
     if not names or agent not in (None, *names):
         raise BadRequest(
             f"Only an agent listed in Orchestrator(...) is served: {', '.join(names) or 'none'}."
         )
-    if user and user.permissions and setup.permission_source:
-        raise BadRequest("This application has a permission source. Leave out --permission.")
     check_approval_url(approval_url)
     async with app:
         await serve_stdio(ServedTools(app, approval_url), agent or names[0], user, wire, drain_seconds)

@@ -118,7 +118,8 @@ async def _show_stored(log: Log, run_id: str, *, follow: bool, json: bool) -> No
 
 
 def _show(walk: Walk, *, follow: bool, json: bool) -> None:
-    from counterfoil.orchestrator.operations.timeline import hops, summary, timeline
+    from counterfoil.orchestrator.operations.summary import hops, summary
+    from counterfoil.orchestrator.operations.timeline import timeline
 
     lines, state = [*timeline(walk)], walk.state
     if json and not follow:
@@ -174,7 +175,8 @@ def _quoted(text: str) -> Iterator[Text]:
 
 
 def _heading(state: State) -> Iterator[Text]:
-    from counterfoil.orchestrator.operations.timeline import answer, file_in_words, summary
+    from counterfoil.orchestrator.operations.summary import answer, summary
+    from counterfoil.orchestrator.operations.timeline import file_in_words
 
     run = summary(state)
     yield _field("Run", state.id, "bold")
@@ -205,7 +207,7 @@ def _print_agents(state: State) -> None:
     from rich.text import Text
     from rich.tree import Tree
 
-    from counterfoil.orchestrator.operations.timeline import hops
+    from counterfoil.orchestrator.operations.summary import hops
 
     print_lines(_section("Agents") if state.agents else ())
     trees: dict[str | None, Tree] = {None: Tree("", hide_root=True)}

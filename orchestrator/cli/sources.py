@@ -6,10 +6,11 @@ import logging
 import pkgutil
 import sys
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
 from copy import copy
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -87,6 +88,20 @@ def import_app(name: str) -> Orchestrator:
     if not isinstance(app, Orchestrator):
         raise BadRequest(f"{name} is not an Orchestrator, or a function that returns one. Give module:name.")
     return app
+
+
+def require_server_extra() -> None:
+    try:
+        import_module("counterfoil.orchestrator.web")
+    except ImportError as error:
+        raise BadRequest(str(error)) from None
+
+
+def check_permission_flags(app: Orchestrator, permissions: Collection[str] | None) -> None:
+    from counterfoil.orchestrator.app import setup_of
+
+    if permissions and setup_of(app).permission_source is not None:
+        raise BadRequest("This application's permission source says what users hold. Leave --permission out.")
 
 
 @asynccontextmanager

@@ -39,7 +39,8 @@ from counterfoil.orchestrator.operations.explain import explain
 from counterfoil.orchestrator.operations.kept_files import decoded, json_of, save
 from counterfoil.orchestrator.operations.recording import Recording, Walk, admitted, catalogues_of
 from counterfoil.orchestrator.operations.replay import replay
-from counterfoil.orchestrator.operations.timeline import hops, line
+from counterfoil.orchestrator.operations.summary import hops
+from counterfoil.orchestrator.operations.timeline import line
 from counterfoil.orchestrator.operations.what_if import what_if
 from counterfoil.orchestrator.runtime.attachments import attached_from
 from counterfoil.relations.changes import ModelSource

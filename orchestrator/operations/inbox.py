@@ -18,6 +18,7 @@ from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.operations.approvals import passes, yes_from
+from counterfoil.orchestrator.operations.relations import only_reading
 from counterfoil.orchestrator.operations.search import (
     NOT_ENDED,
     checked_limit,
@@ -105,7 +106,7 @@ class _Approver:
     """The host is asked once for a tenant, and again only for a run of older code with its own permission."""
 
     def __init__(self, services: Services, user: Principal) -> None:
-        self._services, self.user = services, user
+        self._services, self.user = only_reading(services), user
         self._asked: dict[str, frozenset[str]] = {}
         self._answers: dict[str, Principal] = {}
         self._covered: set[tuple[str, str]] = set()

@@ -1,7 +1,7 @@
 """What one user would be offered. The real core starts a run of each agent, which is never saved."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import anyio
 
@@ -14,8 +14,8 @@ from counterfoil.orchestrator.core.rules import TODAY
 from counterfoil.orchestrator.core.state import ROOT
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError
 from counterfoil.orchestrator.operations.model_view import Hidden, hidden_from
+from counterfoil.orchestrator.operations.relations import only_reading
 from counterfoil.orchestrator.runtime import asking
-from counterfoil.orchestrator.runtime.relations import Tenants
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.relations.snapshot import Snapshot
 
@@ -55,8 +55,7 @@ async def offers(services: Services, user: Principal) -> Offers:
                 "(on the command line, --permission)."
             )
         user = held
-    # With the application's model, a lookup's first question would write that model to the store.
-    reading = replace(services, tenants=Tenants(services.log))
+    reading = only_reading(services)
     facts, agents = Facts(catalogue, graph, catalogue), []
     for name in catalogue.agents:
         request = await _request(reading, user, name)

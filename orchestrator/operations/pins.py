@@ -26,7 +26,17 @@ _AMOUNT_NAME = re.compile("amount|cent|count|day|hour|limit|minute|price|qty|qua
 _TEXT_NAME = re.compile(
     "body|comment|content|description|message|note|prompt|query|question|reason|subject|summary|text|title"
 )
-_SECRET_NAME = re.compile("passphrase|password|secret|token")
+
+# This one is matched against the end of a name's letters, so that api_key, apiKey and APIKEY are alike.
+_SECRET_NAME = re.compile(
+    "(credential|passphrase|passwd|password|secret|token"
+    "|(access|api|auth|encryption|hmac|license|master|private|secret|session|signing|ssh)key"
+    ")s?$"
+)
+
+
+def is_named_like_secret(argument: str) -> bool:
+    return bool(_SECRET_NAME.search(re.sub("[^a-z]", "", argument.lower())))
 
 
 def _is_named(argument: str, pattern: re.Pattern[str]) -> bool:
@@ -61,11 +71,13 @@ class Values:
     def _why_free_by_name(self) -> str | None:
         if not self._argument.strip():
             return "a scope can't name it"
-        if self._kind != "string" or self._is_target:
+        if self._is_target:
             return None
-        if _is_named(self._argument, _SECRET_NAME):
+        if self._kind in ("string", "other") and is_named_like_secret(self._argument):
             return "it is named like a secret, which should not be printed"
-        return "it is named like free text" if _is_named(self._argument, _TEXT_NAME) else None
+        if self._kind == "string" and _is_named(self._argument, _TEXT_NAME):
+            return "it is named like free text"
+        return None
 
     def __len__(self) -> int:
         return len(self._seen)

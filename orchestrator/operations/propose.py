@@ -1,6 +1,7 @@
 """Least privilege from the log: the scopes and quotas that some runs would just have fitted in."""
 
 from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 
 import anyio
@@ -16,10 +17,11 @@ from counterfoil.orchestrator.operations.changes import Changes
 from counterfoil.orchestrator.operations.code import Code
 from counterfoil.orchestrator.operations.needs import Needs
 from counterfoil.orchestrator.operations.peaks import Peaks
+from counterfoil.orchestrator.operations.pins import is_named_like_secret
 from counterfoil.orchestrator.operations.proposal import FreeArgument, Proposal, Unused
 from counterfoil.orchestrator.operations.recording import Recording
 from counterfoil.orchestrator.operations.retrial import Retrial
-from counterfoil.orchestrator.operations.what_if import Sweep, WhatIf, naming_damage, what_if
+from counterfoil.orchestrator.operations.what_if import Flip, Sweep, WhatIf, naming_damage, what_if
 from counterfoil.orchestrator.quota import Quota
 
 
@@ -170,8 +172,10 @@ async def _flips(runs: Sweep, proposed: Changes) -> WhatIf:
         if found.flips or found.unknown:
             anyway = what_if(recording, runs.changes)
             already = {(flip.seq, flip.after) for flip in (*anyway.flips, *anyway.unknown)}
-            result.flips += [flip for flip in found.flips if (flip.seq, flip.after) not in already]
-            result.unknown += [flip for flip in found.unknown if (flip.seq, flip.after) not in already]
+            result.flips += [_masked(flip) for flip in found.flips if (flip.seq, flip.after) not in already]
+            result.unknown += [
+                _masked(flip) for flip in found.unknown if (flip.seq, flip.after) not in already
+            ]
         result.runs += 1
         result.calls += found.calls
 
@@ -181,3 +185,13 @@ async def _flips(runs: Sweep, proposed: Changes) -> WhatIf:
         except LogError as error:
             runs.damaged[recording.run_id] = error
     return result
+
+
+def _masked(flip: Flip) -> Flip:
+    """A proposal is saved as a module, with its flips as comments."""
+    secrets = {
+        name: "[redacted]"
+        for name, value in flip.arguments.items()
+        if is_named_like_secret(name) and isinstance(value, str | list | dict)
+    }
+    return replace(flip, arguments={**flip.arguments, **secrets})

@@ -1,17 +1,21 @@
 """An operator's work on a tenant's graph. Unlike `app.relations`, it refuses a tenant with no model yet."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
 
 from counterfoil.credentials.principal import checked_tenant
 from counterfoil.orchestrator.core.related import moment
-from counterfoil.orchestrator.errors import NotFound
+from counterfoil.orchestrator.errors import BadRequest, NotFound
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RELATIONS
 from counterfoil.orchestrator.runtime.relations import Tenants
+from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.relations.changes import Change, ModelSource
+from counterfoil.relations.listing import Listing
 from counterfoil.relations.planning import Planner
-from counterfoil.relations.snapshot import Snapshot
+from counterfoil.relations.snapshot import Params, Snapshot
+from counterfoil.relations.tuples import Triple
 
 
 async def change_graph(
@@ -37,6 +41,11 @@ async def change_graph(
     return planned, revision
 
 
+def only_reading(services: Services) -> Services:
+    """With the application's model, a lookup's first question would write that model to the store."""
+    return replace(services, tenants=Tenants(services.log))
+
+
 async def graph_at(log: Log, name: str, at: int | datetime | None) -> tuple[Snapshot, datetime]:
     """The graph at a revision or a time, and the time by which its loans and conditions are judged."""
     tenant, now = log.tenant(checked_tenant(name)), moment(log.now())
@@ -48,6 +57,17 @@ async def graph_at(log: Log, name: str, at: int | datetime | None) -> tuple[Snap
     if isinstance(at, datetime):
         return graph.at(graph.revision_at(at)), at
     return graph.at(at), graph.time_of(at) if at else now
+
+
+def reach(graph: Snapshot, question: Triple, params: Params, now: datetime, limit: int | None) -> Listing:
+    subject, relation, object = question
+    if not (isinstance(subject, str) and isinstance(object, str)) or (":" in subject) == (":" in object):
+        raise BadRequest(
+            "Give a name at one end and a type at the other: user:ann and order, or user and order:7."
+        )
+    if ":" in subject:
+        return graph.list_objects(subject, relation, object, params=params, now=now, limit=limit)
+    return graph.list_users(object, relation, subject, params=params, now=now, limit=limit)
 
 
 async def _no_model(log: Log, name: str) -> NotFound:

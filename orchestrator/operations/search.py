@@ -15,7 +15,7 @@ from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.related import moment
 from counterfoil.orchestrator.core.state import Status
 from counterfoil.orchestrator.errors import BadRequest, Gone, LogError, NotFound
-from counterfoil.orchestrator.log.journal import Journal
+from counterfoil.orchestrator.log.journal import Journal, checked_id
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS
@@ -23,6 +23,7 @@ from counterfoil.orchestrator.log.streams import notices
 from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.orchestrator.run import Call, describe_call
 from counterfoil.store import EMPTY, Found, StreamInfo
+from counterfoil.store.errors import BadCursor
 
 Had = Literal["denial", "approval", "unknown"]
 COUNTABLE = ("tool", "user", "reason", "agent", "tenant")
@@ -77,6 +78,13 @@ class Query:
     def span(self) -> tuple[float | None, float | None]:
         return self.since.timestamp() if self.since else None, self.until.timestamp() if self.until else None
 
+    def picks(self, request: ev.RunRequested) -> bool:
+        """By `user`, `tenant` and `since` alone, for a run that no index has found."""
+        own = {"tenant": tenant_of(request.user), "user": request.user and request.user.id}
+        since, _ = self.span
+        is_recent = since is None or request.at >= since
+        return is_recent and all(own[key] == value for key, value in self.labels if key in own)
+
 
 async def run_ids(log: Log, query: Query, before: str | None = None, page: int = PAGE) -> AsyncIterator[str]:
     async for info in run_streams(log, query, before, page):
@@ -95,7 +103,7 @@ async def newest_run_ids(log: Log, query: Query, limit: int | None) -> AsyncIter
 async def run_streams(
     log: Log, query: Query, before: str | None = None, page: int = PAGE
 ) -> AsyncIterator[StreamInfo]:
-    cursor = None if before is None else (await run_stream(log, before)).cursor
+    cursor = None if before is None else (await run_stream(log, checked_id(before))).cursor
     (since, until), states = query.span, [query.status] if query.status else []
     while True:
         found = await log.store.streams(
@@ -229,10 +237,13 @@ async def _page(
 ) -> list[Found]:
     found: list[Found] = []
     since, until = query.span
-    for labels in searches:
-        found += await log.store.find(
-            labels, stream_labels=query.labels, since=since, until=until, before=before, limit=PAGE
-        )
+    try:
+        for labels in searches:
+            found += await log.store.find(
+                labels, stream_labels=query.labels, since=since, until=until, before=before, limit=PAGE
+            )
+    except BadCursor as error:
+        raise BadRequest(str(error)) from None
     return sorted(found, key=lambda item: item.order, reverse=True)[:PAGE]
 
 

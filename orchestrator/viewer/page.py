@@ -16,15 +16,13 @@ from counterfoil.orchestrator.core.state import AgentState, State
 from counterfoil.orchestrator.operations.explain import Why, explain
 from counterfoil.orchestrator.operations.model_view import ModelView
 from counterfoil.orchestrator.operations.recording import Recording, Walk
+from counterfoil.orchestrator.operations.summary import answer, hops, summary
 from counterfoil.orchestrator.operations.timeline import (
     Tone,
-    answer,
     file_in_words,
-    hops,
     line,
     line_for_user,
     subject,
-    summary,
 )
 from counterfoil.orchestrator.operations.words import compact
 from counterfoil.orchestrator.viewer.approvals import approval_facts

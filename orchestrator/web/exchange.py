@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import quote_plus
+from weakref import WeakSet
 
 import httpx2
 
@@ -25,6 +26,12 @@ UNAVAILABLE = "The identity provider gave no answer, so the call did not run. Tr
 
 _callers_tokens: dict[str, list[str]] = {}
 """Those of the calls under way, by run. They are kept out of `ToolContext`, which every tool gets."""
+_exchanges: "WeakSet[TokenExchange]" = WeakSet()
+
+
+def has_exchange() -> bool:
+    """Whether any tool in this process may need a caller's token. A function can wrap an exchange unseen."""
+    return bool(_exchanges)
 
 
 @contextmanager
@@ -75,6 +82,7 @@ class TokenExchange:
         self._endpoint: str | None = None
         self._issued: OrderedDict[bytes, _Issued] = OrderedDict()
         """By the hash of the caller's token, oldest first."""
+        _exchanges.add(self)
 
     async def __call__(self, ctx: ToolContext) -> str:
         tokens = _callers_tokens.get(ctx.run_id)

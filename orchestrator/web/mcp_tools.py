@@ -17,6 +17,7 @@ from counterfoil.agents.files import as_base64
 from counterfoil.orchestrator.app import Orchestrator, dispatcher_of
 from counterfoil.orchestrator.core.denials import UNKNOWN
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, Unavailable
+from counterfoil.orchestrator.operations.words import as_text
 from counterfoil.orchestrator.runtime.gates.visits import Reply, digest_of
 from counterfoil.orchestrator.runtime.host import report
 from counterfoil.orchestrator.web.addresses import approval_link
@@ -145,7 +146,7 @@ def _result(reply: Reply, files: list[types.ContentBlock]) -> types.CallToolResu
     if reply.status != "ok":
         return _text(reply.content, is_error=True)
     value = reply.result
-    result = _text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), is_error=False)
+    result = _text(as_text(value), is_error=False)
     result.content += files
     if reply.edited_arguments is not None:
         note = {name: told for name, told in json.loads(reply.content).items() if name != "result"}

@@ -26,6 +26,13 @@ LAST_REPLIES_SECONDS = 0.2
 """The SDK drops the replies that are on their way when its input ends."""
 
 
+def listen(host: str, port: int) -> socket.socket:
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    # asyncio sets this only on sockets that it made. Without it, each reply's body waits some 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
 def _on_signal(stop: Callable[[], None]) -> None:
     """A second signal ends the process at once."""
     loop, numbers = asyncio.get_running_loop(), (signal.SIGTERM, signal.SIGINT)

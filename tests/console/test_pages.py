@@ -6,9 +6,27 @@ from datetime import timedelta
 
 import pytest
 
-from counterfoil.orchestrator import BadRequest
+from counterfoil.agents import Agent, Approval, File, Related, tool
+from counterfoil.agents.testing import ScriptedModel
+from counterfoil.orchestrator import BadRequest, Orchestrator
 from counterfoil.orchestrator.web.console import approvals, runs
-from tests.console.desk import MIA, PEOPLE, URL, look, mail, refund, visitor, words
+from counterfoil.orchestrator.web.console.site import PAGES
+from counterfoil.store import Store
+from tests.console.desk import (
+    ANN,
+    APPROVE,
+    MIA,
+    MODEL,
+    PEOPLE,
+    SERVE,
+    TUPLES,
+    URL,
+    look,
+    mail,
+    refund,
+    visitor,
+    words,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -126,3 +144,42 @@ async def test_under_a_path_every_link_stays_under_it(desk):
     assert len(links) == 9
     for link in links:
         assert link.startswith("/agents/console/") and (await oli.get(URL + link)).status_code == 200
+
+
+async def test_no_page_writes_to_the_log_even_under_an_edited_model(tmp_path):
+    async def manages(ctx, order):
+        return await ctx.relations.read(object=order)
+
+    rule = Approval(APPROVE, requires=Related("manager", "order:{order_id}", lookup=manages))
+
+    @tool(permission=SERVE, approval=rule)
+    async def refund_order(order_id: int, amount: int) -> None: ...
+
+    def desk(model):
+        clerk = Agent("clerk", tools=[refund_order], model=ScriptedModel([refund()]))
+        return Orchestrator(clerk, relation_model=model, store=tmp_path / "log.db")
+
+    async def heads():
+        async with Store(tmp_path / "log.db", read_only=True) as store:
+            return await store.heads([info.name for info in await store.streams("")])
+
+    async with desk(MODEL) as app:
+        await app.relations.tenant("north").write(TUPLES)
+        run = await app.run(["Please help.", File(b"7", "text/plain")], user=ANN)
+    question = "?user=user:ann&relation=viewer&object=order"
+    queries = {
+        "/access": [question, "?user=user&relation=viewer&object=order:7"],
+        "/access/check": [question + ":7"],
+        "/access/tools": ["?user=user:ann&permissions=orders:serve"],
+        "/access/what-if": ["?without=orders:serve"],
+    }
+    before = await heads()
+    async with desk(MODEL + "type shelf\n") as app:
+        oli = visitor(app, "oli")
+        for route in (route for method, route, _ in PAGES if method == "GET"):
+            path = route.replace("{number:int}", "0").format(run=run.id, call=run.pending[0].id)
+            for query in queries.get(route, [""]):
+                assert (await oli.get(path + query)).status_code == 200, path
+                assert await heads() == before, path
+        assert "no relation model yet" in words(await visitor(app, "stranger").get("/access" + question))
+        assert await heads() == before

@@ -98,6 +98,7 @@ async def test_a_bad_filter_names_the_choices(app):
         ({"had": "denials"}, "denial, approval, unknown"),
         ({"since": day(1).replace(tzinfo=None)}, "time zone"),
         ({"limit": 0}, "from 1"),
+        ({"before": 5}, "id as text"),
     ]:
         with pytest.raises(BadRequest, match=message):
             await app.runs(**bad)
@@ -183,3 +184,16 @@ def test_a_missing_log_is_not_created(db):
     for command in ["runs"], ["calls"], ["show", "x"], ["replay", "--all"]:
         assert db.name in cli(*command, exits=2).stderr
     assert not db.exists()
+
+
+async def test_a_bad_cursor_of_calls_is_a_bad_request(app):
+    with pytest.raises(BadRequest, match="not a cursor"):
+        await app.calls(before="junk")
+
+
+@pytest.mark.parametrize("method", ["approve", "reject", "approval", "explain", "revoke"])
+async def test_an_id_within_a_run_has_to_be_text(app, method):
+    [run] = await app.runs(status="waiting")
+    by = {} if method == "explain" else {"by": MIA}
+    with pytest.raises(BadRequest, match="id as text"):
+        await getattr(app, method)(run.id, ["x"], **by)

@@ -1,3 +1,4 @@
+from datetime import timedelta
 from typing import Annotated
 
 import pytest
@@ -283,3 +284,19 @@ async def test_what_if_agrees_with_running_the_same_script_on_the_changed_code(
         if flip.tool != "delegate":
             predicted ^= {old.events[flip.seq - 1].call}
     assert (predicted, result.unknown) == ({made.id for made in new.calls} & judged_calls, [])
+
+
+async def test_filters_apply_to_a_run_that_is_named(db, tmp_path):
+    run, second = await record(office(store=db)), timedelta(seconds=1)
+    async with office(store=db) as app:
+        await app.export(run.id, tmp_path / "run.json")
+        for source in run.id, tmp_path / "run.json":
+            for filters, runs in [
+                ({"tenant": ANN.tenant, "user": ANN, "since": run.requested_at - second}, 1),
+                ({"tenant": "other"}, 0),
+                ({"user": MIA.id}, 0),
+                ({"user": Principal(ANN.id, tenant="other")}, 0),
+                ({"since": run.requested_at + second}, 0),
+            ]:
+                result = await app.what_if(source, without=READ, **filters)
+                assert (result.runs, bool(result.flips)) == (runs, bool(runs))

@@ -4,7 +4,9 @@ import ast
 import json
 from datetime import date, timedelta
 from decimal import Decimal
+from inspect import Parameter, Signature
 from random import Random
+from typing import Any
 
 import pytest
 
@@ -366,3 +368,28 @@ async def test_the_selected_runs_go_the_same_way_under_the_printed_proposal(seed
     assert {each.quota.counter for each in left if each.calls == 0} >= {
         quota.counter for quota in quotas if quota.per == "user"
     }
+
+
+async def test_no_secret_is_pinned_or_shown_in_a_flip():
+    secrets = ["api_key", "apikey", "APIKey", "x_api_keys", "SECRET_KEY", "privateKey", "aws_access_key2"]
+    secrets += ["DBPassword", "passwd", "credentials"]
+    ids = ["key", "issue_key", "public_key", "access_key_id"]
+
+    async def connect(**arguments):
+        return "Connected."
+
+    kinds = dict.fromkeys([*secrets, *ids], str) | {"signing_key": Any, "max_tokens": int, "is_secret": bool}
+    connect.__annotations__ = kinds
+    connect.__signature__ = Signature(
+        [Parameter(name, Parameter.KEYWORD_ONLY, annotation=kind) for name, kind in kinds.items()]
+    )
+    lead = Agent("lead", model=ScriptedModel(obey), tools=[tool(permission="use", returns=str)(connect)])
+    given = dict.fromkeys([*secrets, "signing_key"], "hunter2") | {"max_tokens": 5, "is_secret": True}
+    async with Orchestrator(lead) as app:
+        for name in "ab":
+            await app.run(plan(("connect", given | dict.fromkeys(ids, name))), user=ANN, run_id=name)
+        proposal = await app.propose(["a"])
+    pinned = {name.removeprefix("connect.") for name in proposal.scopes["lead"].arguments}
+    assert pinned == {*ids, "max_tokens", "is_secret"}
+    assert proposal.others.flips[0].arguments["key"] == "b"
+    assert "hunter2" not in f"{proposal} {proposal.python}"

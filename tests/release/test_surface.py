@@ -30,7 +30,7 @@ INTERNAL = re.compile(
       | ExternalTool\. | Message\.keeps)
     | agents\.mcp\.\w+\.connect | agents\.models\.\w+\.provider
     | store\.Store\.(all_in_states|any_event_has|between|feed|in_state|last_with|wait_for_change|watch)
-    | relations\.(Graph\.(apply|at|plan) | Decision[(:]) | .*\.list_(objects|users)\(\)\.of\b
+    | relations\.(Graph\.(apply|at|plan) | Decision[(:]) | .*\.(list_objects|list_users|reach)\(\)\.of\b
     | orchestrator\.adapters\.\w+\.(Gate\w+\. | GatedAgent\( | Gated\((?!gate\)))  # a framework's own
     | orchestrator\.(Event\.compact | Quota\.counter | Orchestrator\.erase\(\)\.(groups|idle_since)
       | (Blocking|Call|Divergence|Flip|Gate|Question|Relations|Replay|Reply|Run|Stream|Update|WhatIf)[(:])

@@ -1,5 +1,6 @@
 """One user's threads with one agent. Whatever a client names is looked up here, among that user's own."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,6 +20,11 @@ from counterfoil.orchestrator.web.chat.messages import OUR_MESSAGE, OUR_RUN
 from counterfoil.orchestrator.web.gate_ids import short_hash
 
 PAGE_RUNS = 50
+HASH_CHARACTERS = 32
+
+
+def began_in_chat(run_id: str) -> bool:
+    return bool(re.fullmatch(f"{OUR_RUN}[0-9a-f]{{{HASH_CHARACTERS}}}", run_id))
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class Threads:
 
     def _run_id(self, thread: str, message_id: str) -> str:
         """Any replica derives the same one, so a message counts once however often it is sent."""
-        return OUR_RUN + short_hash(32, self.user.tenant, self.user.id, thread, message_id)
+        return OUR_RUN + short_hash(HASH_CHARACTERS, self.user.tenant, self.user.id, thread, message_id)
 
     def _require_unchanged(self, message: ag.UserMessage, said: list[Said]) -> None:
         text = messages.text_of(message.content)

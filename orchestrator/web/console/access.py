@@ -25,6 +25,8 @@ async def _page(visit: Visit, template: str, ask: Callable[[Visit], Awaitable[An
         found = await ask(visit) if visit.request.query_params else None
     except (BadRequest, RelationError) as error:
         return visit.page(template, 400, found=None, error=str(error))
+    except NotFound:  # its message names other tenants
+        return visit.page(template, 400, found=None, error="Your tenant has no relation model yet.")
     return visit.page(template, found=found, error=None)
 
 
@@ -50,15 +52,9 @@ async def reach(visit: Visit) -> Response:
 
 async def _reach(visit: Visit) -> dict[str, Any]:
     who, relation, what = _fields(visit, "user", "relation", "object")
-    if (":" in who) == (":" in what):
-        raise BadRequest(
-            "Give a name at one end and a type at the other: user:ann and order, or user and order:7."
-        )
-    relations, params = visit.app.relations.tenant(visit.user.tenant), _params(visit)
-    if ":" in who:
-        names = await relations.list_objects(who, relation, what, params=params, limit=MOST_NAMES)
-    else:
-        names = await relations.list_users(what, relation, who, params=params, limit=MOST_NAMES)
+    names = await visit.app.reach(
+        who, relation, what, tenant=visit.user.tenant, params=_params(visit), limit=MOST_NAMES
+    )
     return {"names": names, "field": "object" if ":" in who else "user"}
 
 
@@ -68,12 +64,7 @@ async def check(visit: Visit) -> Response:
 
 async def _check(visit: Visit) -> dict[str, Any]:
     who, relation, what = _fields(visit, "user", "relation", "object")
-    try:
-        return asdict(
-            await visit.app.prove(who, relation, what, tenant=visit.user.tenant, params=_params(visit))
-        )
-    except NotFound:  # its message names other tenants
-        raise BadRequest("Your tenant has no relation model yet.") from None
+    return asdict(await visit.app.prove(who, relation, what, tenant=visit.user.tenant, params=_params(visit)))
 
 
 async def tools(visit: Visit) -> Response:

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from counterfoil.orchestrator.errors import BadRequest, CounterfoilError
 from counterfoil.orchestrator.operations.approval_request import ApprovalRequest
-from counterfoil.orchestrator.web.console.carrying import carry_on
+from counterfoil.orchestrator.web.console.carrying import carry_on, is_left_to_chat
 from counterfoil.orchestrator.web.console.rendering import UNSAFE, as_json
 from counterfoil.orchestrator.web.console.visit import PAGE_SIZE, Visit
 
@@ -44,6 +44,7 @@ def _page(
         "approval.html",
         error.status if error else 200,
         asked=asked,
+        is_left_to_chat=is_left_to_chat(asked.call.run_id),
         typed=typed if editing and asked.status == "waiting" else None,
         error=error and str(error),
     )

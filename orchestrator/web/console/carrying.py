@@ -5,6 +5,8 @@ import logging
 
 from counterfoil.orchestrator.app import Orchestrator
 from counterfoil.orchestrator.errors import Conflict
+from counterfoil.orchestrator.web.chat.threads import began_in_chat
+from counterfoil.orchestrator.web.exchange import has_exchange
 
 logger = logging.getLogger("counterfoil")
 
@@ -14,8 +16,15 @@ OUTCOME_SECONDS = 1
 _under_way: set[asyncio.Task[bool]] = set()
 
 
+def is_left_to_chat(run_id: str) -> bool:
+    """Only the chat endpoint has the user's token. Without it a call would fail, and spend its approval."""
+    return began_in_chat(run_id) and has_exchange()
+
+
 async def carry_on(app: Orchestrator, run_id: str) -> bool:
     """False if this process can't, as when it lacks the run's agents. The run outlives the request."""
+    if is_left_to_chat(run_id):
+        return True
     task = asyncio.create_task(_drive(app, run_id))
     _under_way.add(task)
     task.add_done_callback(_under_way.discard)

@@ -1,6 +1,5 @@
 """Finding runs and calls, and one run in the viewer."""
 
-import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,8 +11,6 @@ from counterfoil.orchestrator.run import Run
 from counterfoil.orchestrator.viewer.page import data_in
 from counterfoil.orchestrator.web.console.carrying import carry_on
 from counterfoil.orchestrator.web.console.visit import AUDIT, OPERATE, PAGE_SIZE, Visit
-
-_CALL_CURSOR = re.compile(r"-?\d{1,12}\.\d{1,17}(_[1-9]\d{0,17}){2}", re.ASCII)
 
 
 def _filters(visit: Visit, *names: str) -> dict[str, Any]:
@@ -50,8 +47,6 @@ async def find_calls(visit: Visit) -> Response:
     before, verdict = visit.query("before"), visit.query("verdict")
     if verdict not in (None, "allowed", "denied"):
         raise BadRequest("verdict is allowed or denied.")
-    if before and not _CALL_CURSOR.fullmatch(before):
-        raise BadRequest("This is not the address of a page of calls. Start from the first.")
     allowed = None if verdict is None else verdict == "allowed"
     calls = await visit.app.calls(**filters, allowed=allowed, before=before, limit=PAGE_SIZE + 1)
     more = visit.link(before=calls[PAGE_SIZE - 1].cursor) if calls[PAGE_SIZE:] else None
