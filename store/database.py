@@ -17,7 +17,8 @@ RECORDS_PER_TURN = 10_000
 
 class Database(Protocol):
     id: str
-    dialect: str
+    ordinal: str
+    """The column that holds an event's place in the feed."""
 
     async def open(self, *, create: bool) -> None: ...
 
@@ -37,7 +38,8 @@ class Database(Protocol):
     async def heads(self, streams: list[str]) -> dict[str, Head]:
         """Streams that don't exist are left out."""
 
-    async def fetch(self, query: str, parameters: Sequence[object] = ()) -> Rows: ...
+    async def fetch(self, query: str, parameters: Sequence[object] = ()) -> Rows:
+        """The query is written as for SQLite: with `?` for each parameter, and `BLOB` for bytes."""
 
     async def settled_ordinal(self) -> int:
         """The newest record's place in the feed. No record will ever appear at or below it."""

@@ -21,15 +21,13 @@ _NAME = "(SELECT CAST(name AS TEXT) FROM counterfoil_streams WHERE id = stream)"
 # A range of ordinals and no LIMIT, so that no query plan can read more than a page.
 _PAGE = """
 WITH next AS (SELECT min({ordinal}) AS start FROM counterfoil_events WHERE {ordinal} > {after:d})
-SELECT {ordinal}, CAST(hash AS {bytes}), {name}, seq,
-    CASE WHEN substr({name}, 1, {length:d}) = {prefix} THEN CAST(body AS {bytes}) END
+SELECT {ordinal}, CAST(hash AS BLOB), {name}, seq,
+    CASE WHEN substr({name}, 1, {length:d}) = ? THEN CAST(body AS BLOB) END
 FROM counterfoil_events
 WHERE {ordinal} >= (SELECT start FROM next) AND {ordinal} < (SELECT start FROM next) + {size:d}
 ORDER BY 1
 """
-_HASH = "SELECT CAST(hash AS {bytes}) FROM counterfoil_events WHERE {ordinal} = {after:d}"
-_SQLITE = {"ordinal": "rowid", "bytes": "BLOB", "prefix": "?"}
-_POSTGRESQL = {"ordinal": "ordinal", "bytes": "bytea", "prefix": "$1"}
+_HASH = "SELECT CAST(hash AS BLOB) FROM counterfoil_events WHERE {ordinal} = {after:d}"
 
 
 class Feed:
@@ -37,7 +35,6 @@ class Feed:
 
     def __init__(self, database: Database, prefix: str, cursor: str | None) -> None:
         self._db, self._prefix = database, prefix
-        self._words = _SQLITE if database.dialect == "sqlite" else _POSTGRESQL
         self._ordinal, self._hash = 0, ""
         self._page_size = FEWEST_PER_PAGE
         if cursor is not None:
@@ -66,11 +63,13 @@ class Feed:
 
     async def _page(self) -> Rows:
         values = {"after": self._ordinal, "size": self._page_size, "length": len(self._prefix)}
-        return await self._db.fetch(_PAGE.format(name=_NAME, **values, **self._words), [self._prefix])
+        return await self._db.fetch(
+            _PAGE.format(name=_NAME, **values, ordinal=self._db.ordinal), [self._prefix]
+        )
 
     async def _refuse_if_put_back(self, end: int) -> None:
         """A record that is gone was replaced. Another in its place means that ordinals were given twice."""
-        rows = await self._db.fetch(_HASH.format(after=self._ordinal, **self._words))
+        rows = await self._db.fetch(_HASH.format(after=self._ordinal, ordinal=self._db.ordinal))
         if self._ordinal > end or any(hash[:4].hex() != self._hash for (hash,) in rows):
             raise BadCursor(
                 "The store no longer leads to this cursor, as happens when a backup is restored. Going on "

@@ -1,9 +1,11 @@
 """The store on PostgreSQL: one connection commits, one holds the locks, one listens, and a few read."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
+from itertools import count
 
 from counterfoil.store import postgres_ordinals, postgres_url, schema
 from counterfoil.store.batching import Batcher
@@ -22,18 +24,24 @@ BATCH_ITEMS = 10_000
 
 # One statement, hence one snapshot. The stream's own row comes first.
 _READ = """
-WITH s AS (SELECT * FROM counterfoil_streams WHERE name = $1)
+WITH s AS (SELECT * FROM counterfoil_streams WHERE name = ?)
 SELECT 0, seq, seal, hash, state FROM s
 UNION ALL
-(SELECT seq, seq, body, hash, NULL FROM counterfoil_events WHERE stream = (SELECT id FROM s) AND seq > $2
- ORDER BY seq LIMIT $3)
+(SELECT seq, seq, body, hash, NULL FROM counterfoil_events WHERE stream = (SELECT id FROM s) AND seq > ?
+ ORDER BY seq LIMIT ?)
 ORDER BY 1
 """
-_HEADS = "SELECT name, seq, hash FROM counterfoil_streams WHERE name = ANY($1)"
+_HEADS = "SELECT name, seq, hash FROM counterfoil_streams WHERE name = ANY(?)"
+
+
+@lru_cache(maxsize=256)
+def _translated(query: str) -> str:
+    numbers = count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", query).replace(" AS BLOB)", " AS BYTEA)")
 
 
 class PostgreSQL:
-    dialect = "postgresql.asyncpg"
+    ordinal = "ordinal"
 
     def __init__(self, url: str, location: str, *, read_only: bool, timeout: float) -> None:
         self.id = ""
@@ -101,7 +109,7 @@ class PostgreSQL:
         await self._notices.listen(hint)
 
     async def fetch(self, query: str, parameters: Sequence[object] = ()) -> Rows:
-        return await self._readers.run(lambda connection: connection.fetch(query, *parameters))
+        return await self._readers.run(lambda connection: connection.fetch(_translated(query), *parameters))
 
     async def read(self, stream: str, after: int, limit: int) -> Page:
         return await page_of(stream, await self.fetch(_READ, (stream, after, limit)))

@@ -54,15 +54,7 @@ class Search(NamedTuple):
 
 
 async def _fetch(db: Database, query: str, values: Values) -> Rows:
-    parameters: list[object] = []
-
-    def placeholder(found: re.Match[str]) -> str:
-        parameters.append(values[found[1]])
-        return "?" if db.dialect == "sqlite" else f"${len(parameters)}"
-
-    # An edit from outside can leave text in a SQLite BLOB column, so those are cast.
-    query = query if db.dialect == "sqlite" else query.replace(" AS BLOB)", " AS BYTEA)")
-    return await db.fetch(_PARAMETER.sub(placeholder, query), parameters)
+    return await db.fetch(_PARAMETER.sub("?", query), [values[name] for name in _PARAMETER.findall(query)])
 
 
 def _lookup(column: str, table: str, where: str) -> str:
@@ -158,6 +150,7 @@ def _stream_search(prefix: str, digests: list[bytes], state: str | None) -> Sear
     conditions.append(_lookup(has_prefix, _STREAMS, "r.id = k.id"))
     if state is not None:
         conditions.append(_lookup("state = :state", _STREAMS, "r.id = k.id"))
+    # An edit from outside can leave text in a SQLite BLOB column, so those are cast.
     columns = ["name", "seq", "CAST(hash AS BLOB)", "CAST(seal AS BLOB)", "state", "updated_at"]
     details = [_lookup(column, _STREAMS, "r.id = k.id") for column in columns]
     values = {**labels, "prefix": prefix, "past_prefix": past_prefix, "kind": kind, "state": state}

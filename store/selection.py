@@ -1,7 +1,7 @@
 """The streams that are in some states and have some labels, kept up to date from the newest records alone."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -31,15 +31,8 @@ class _Mark(NamedTuple):
 
 
 class Selection:
-    def __init__(
-        self,
-        db: Database,
-        fetch: Callable[..., Awaitable[Rows]],
-        states: Sequence[str],
-        labels: Sequence[bytes],
-    ) -> None:
-        self._db, self._fetch, self._states, self._labels = db, fetch, states, labels
-        self._column = "rowid" if db.dialect == "sqlite" else "ordinal"
+    def __init__(self, db: Database, states: Sequence[str], labels: Sequence[bytes]) -> None:
+        self._db, self._states, self._labels = db, states, labels
         self._by_cursor: dict[int, Selected] = {}
         self._all: frozenset[Selected] = frozenset()
         self._mark: _Mark | None = None
@@ -51,7 +44,7 @@ class Selection:
             if old and old == new:
                 return self._all
             if old and new and await self._leads(old, new):
-                rows = await self._select(_GROWN.format(self._column, old.ordinal, new.ordinal))
+                rows = await self._select(_GROWN.format(self._db.ordinal, old.ordinal, new.ordinal))
             else:
                 rows = await self._select(f"state IN ({', '.join('?' * len(self._states))})", *self._states)
                 self._by_cursor, self._all = {}, frozenset()
@@ -66,9 +59,8 @@ class Selection:
             return self._all
 
     async def _select(self, condition: str, *values: str) -> Rows:
-        return await self._fetch(
-            _STREAMS + condition + _WITH_LABEL * len(self._labels), *values, *self._labels
-        )
+        query = _STREAMS + condition + _WITH_LABEL * len(self._labels)
+        return await self._db.fetch(query, [*values, *self._labels])
 
     async def _newest_mark(self) -> _Mark | None:
         """None where there is no feed, as on a standby."""
@@ -78,7 +70,7 @@ class Selection:
         return None
 
     async def _mark_at(self, ordinal: int) -> _Mark | None:
-        rows = await self._fetch(_HASH.format(self._column, ordinal))
+        rows = await self._db.fetch(_HASH.format(self._db.ordinal, ordinal))
         return _Mark(ordinal, rows[0][0]) if rows else None
 
     async def _leads(self, old: _Mark, new: _Mark) -> bool:

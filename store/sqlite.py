@@ -2,20 +2,31 @@
 
 import asyncio
 import sqlite3
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
-from itertools import count, repeat
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from counterfoil.store import schema, sqlite_file, sqlite_reader
-from counterfoil.store.changes import Call, Stream, apply, kind_of, names_in, new_rows
+from counterfoil.store.changes import Call
 from counterfoil.store.database import CHUNK_ROWS, Chunk, Hint, Rows, page_of
 from counterfoil.store.errors import Missing, StoreError
 from counterfoil.store.locks import FileLocks
 from counterfoil.store.records import EMPTY, Head, Page
-from counterfoil.store.sqlite_file import ReadOnlyConnection, explain, transaction
+from counterfoil.store.sqlite_commit import (
+    BODY,
+    COLUMNS_WITH_ORDINAL,
+    HASH,
+    LAST_ORDINAL,
+    SEAL,
+    SEQ,
+    batches,
+    commit,
+    insert,
+    marks,
+)
+from counterfoil.store.sqlite_file import ReadOnlyConnection, explain
 from counterfoil.store.sqlite_reader import Reader
 from counterfoil.store.sqlite_writer import WriterThread
 
@@ -24,35 +35,26 @@ T = TypeVar("T")
 POLL_SECONDS = 0.025
 EVENTS_PER_POLL = 5_000
 
-# An edit from outside can leave any type in any column, and a verifier must still be handed the right ones.
-_HASH, _SEAL, _BODY = (f"CAST({column} AS BLOB)" for column in ("hash", "seal", "body"))
-_SEQ = "CAST(seq AS INTEGER)"
-_HEAD = f"SELECT {_SEQ}, {_HASH} FROM counterfoil_streams WHERE name = ?"
-_STREAMS = (
-    f"SELECT name, id, {_SEQ}, {_HASH}, {_SEAL}, state, created_at FROM counterfoil_streams WHERE name IN"
-)
-_HEADS = f"SELECT name, {_SEQ}, {_HASH} FROM counterfoil_streams WHERE name IN"
+_HEAD = f"SELECT {SEQ}, {HASH} FROM counterfoil_streams WHERE name = ?"
+_HEADS = f"SELECT name, {SEQ}, {HASH} FROM counterfoil_streams WHERE name IN"
 # One statement, hence one snapshot. The stream's own row comes first.
 _READ = f"""
-SELECT 0, {_SEQ}, {_SEAL}, {_HASH}, state FROM counterfoil_streams WHERE name = ?
+SELECT 0, {SEQ}, {SEAL}, {HASH}, state FROM counterfoil_streams WHERE name = ?
 UNION ALL
-SELECT seq, seq, {_BODY}, {_HASH}, NULL FROM counterfoil_events
+SELECT seq, seq, {BODY}, {HASH}, NULL FROM counterfoil_events
 WHERE stream = (SELECT id FROM counterfoil_streams WHERE name = ?) AND seq > ?
 ORDER BY 1 LIMIT ?
 """
-_EVENTS = "counterfoil_events"
-_COLUMNS_WITH_ORDINAL = schema.COLUMNS | {_EVENTS: f"{schema.COLUMNS[_EVENTS]}, rowid"}
 _EVENT_ROWS = """
 SELECT rowid, hash, (SELECT CAST(name AS TEXT) FROM counterfoil_streams WHERE id = stream)
 FROM counterfoil_events
 """
 _LAST_EVENT = f"{_EVENT_ROWS} ORDER BY rowid DESC LIMIT 1"
-_LAST_ORDINAL = "SELECT coalesce(max(rowid), 0) FROM counterfoil_events"
 _EVENTS_FROM = f"{_EVENT_ROWS} WHERE rowid >= ? ORDER BY rowid LIMIT {EVENTS_PER_POLL}"
 
 
 class SQLite:
-    dialect = "sqlite"
+    ordinal = "rowid"
     _inherited: ClassVar[list["SQLite"]] = []  # the handles that were open when this process was forked
 
     def __init__(self, path: Path | None, location: str, *, read_only: bool, timeout: float) -> None:
@@ -154,7 +156,7 @@ class SQLite:
     def _commit(self, calls: list[Call]) -> list[StoreError | None]:
         if self._path and sqlite_file.is_full(self._wal):
             sqlite_file.checkpoint(self._writer, self._path, self._timeout)
-        outcomes, rows = _commit(self._writer, calls)
+        outcomes, rows = commit(self._writer, calls)
         follows_own = rows.start == self._own_rows.stop
         self._own_rows = range(self._own_rows.start, rows.stop) if follows_own else rows
         return outcomes
@@ -186,13 +188,13 @@ class SQLite:
 
     async def heads(self, streams: list[str]) -> dict[str, Head]:
         heads = {}
-        for batch in _batches(streams):
-            for name, seq, hash in await self.fetch(f"{_HEADS} {_marks(len(batch))}", batch):
+        for batch in batches(streams):
+            for name, seq, hash in await self.fetch(f"{_HEADS} {marks(len(batch))}", batch):
                 heads[name] = Head(seq, hash)
         return heads
 
     async def settled_ordinal(self) -> int:
-        [(ordinal,)] = await self._look_up(_LAST_ORDINAL)
+        [(ordinal,)] = await self._look_up(LAST_ORDINAL)
         return int(ordinal)
 
     async def listen(self, hint: Hint) -> None:
@@ -254,8 +256,8 @@ class SQLite:
                     db = await sqlite_reader.start(lambda: clone)
                 try:
                     await db.execute("BEGIN")
-                    for table, columns in _COLUMNS_WITH_ORDINAL.items():
-                        columns = columns.replace("hash", _HASH).replace("seal", _SEAL).replace("body", _BODY)
+                    for table, columns in COLUMNS_WITH_ORDINAL.items():
+                        columns = columns.replace("hash", HASH).replace("seal", SEAL).replace("body", BODY)
                         async with db.execute(f"SELECT {columns} FROM {table}") as cursor:
                             while rows := list(await cursor.fetchmany(CHUNK_ROWS)):
                                 yield table, rows
@@ -275,7 +277,7 @@ class SQLite:
         try:
             await self._write(self._begin_load, id)
             async for table, rows in chunks:
-                await self._write(_insert, self._writer, table, rows)
+                await self._write(insert, self._writer, table, rows)
             await self._write(self._end_load, id)
         finally:
             if not self._closed:  # not awaited, so a cancelled task can't skip it
@@ -290,89 +292,6 @@ class SQLite:
     def _end_load(self, id: str) -> None:
         self._writer.execute("COMMIT")
         self.id = id
-
-
-def _batches(rows: Sequence[T]) -> Generator[Sequence[T], None, None]:
-    """Many rows to a statement, since each step must win the GIL back from a busy event loop.
-
-    Only a few sizes occur, so that the statements stay in the connection's cache.
-    """
-    start = 0
-    while left := len(rows) - start:
-        size = left if left <= 8 else min(1 << left.bit_length() - 1, 512)
-        yield rows[start : start + size]
-        start += size
-
-
-def _marks(number: int) -> str:
-    return f"({'?,' * (number - 1)}?)"
-
-
-@cache
-def _insert_statement(table: str, rows: int, clause: str) -> str:
-    columns = _COLUMNS_WITH_ORDINAL[table]
-    marks = ",".join([_marks(len(columns.split(",")))] * rows)
-    return f"INSERT INTO {table} ({columns}) VALUES {marks} {clause}"
-
-
-def _insert(db: sqlite3.Connection, table: str, rows: Rows, clause: str = "") -> int:
-    """Gives the last row's ordinal, if the table has those."""
-    last = None
-    for batch in _batches(rows):
-        values = [value for row in batch for value in row]
-        last = db.execute(_insert_statement(table, len(batch), clause), values).lastrowid
-    return last or 0
-
-
-def _streams(db: sqlite3.Connection, names: list[str]) -> dict[str, Stream]:
-    return {
-        name: Stream(name, id, Head(seq, hash), seal, state, created_at, stored=True)
-        for batch in _batches(names)
-        for name, id, seq, hash, seal, state, created_at in db.execute(
-            f"{_STREAMS} {_marks(len(batch))}", batch
-        )
-    }
-
-
-def _commit(db: sqlite3.Connection, calls: list[Call]) -> tuple[list[StoreError | None], range]:
-    """Gives how each call fared, and the ordinals of the new events."""
-    names = names_in(calls)
-    with transaction(db, "IMMEDIATE"):
-        stored = _streams(db, names)
-        streams = {name: stored.get(name) or Stream(name) for name in names}
-        outcomes = apply(calls, streams)
-        changed = [stream for stream in streams.values() if stream.writes]
-        _save_streams(db, changed)
-        added, wiped = new_rows(changed), [stream.id for stream in changed if stream.wiped]
-        # Left to itself, SQLite would use a deleted last row's ordinal again, behind a feed's reader.
-        ordinals = count(db.execute(_LAST_ORDINAL).fetchone()[0] + 1) if wiped else repeat(None)
-        events = [(*row, next(ordinals)) for row in added.pop(_EVENTS)]
-        for id in wiped:
-            for table in schema.CONTENT_TABLES:
-                db.execute(f"DELETE FROM {table} WHERE stream = ?", (id,))
-        end = _insert(db, _EVENTS, events) + 1
-        for table, rows in added.items():
-            _insert(db, table, rows, schema.ON_CONFLICT.get(table, ""))
-    return outcomes, range(end - len(events), end)
-
-
-def _save_streams(db: sqlite3.Connection, streams: list[Stream]) -> None:
-    if new := [stream for stream in streams if not stream.stored]:
-        [(last,)] = db.execute("SELECT max(seq) FROM sqlite_sequence WHERE name = 'counterfoil_streams'")
-        for id, stream in enumerate(new, (last or 0) + 1):
-            stream.id = id
-    moved: list[tuple[Any, ...]] = []
-    restated: list[tuple[Any, ...]] = []
-    for s in streams:
-        row = s.id, s.name, kind_of(s.name), *s.head, s.seal, s.state, s.created_at, s.updated_at
-        (restated if s.restated else moved).append(row)
-    update = (
-        "ON CONFLICT (id) DO UPDATE SET seq = excluded.seq, hash = excluded.hash, seal = excluded.seal, "
-        "updated_at = excluded.updated_at"
-    )
-    _insert(db, "counterfoil_streams", moved, update)
-    # Naming the state rewrites its index, even when the value is the same.
-    _insert(db, "counterfoil_streams", restated, f"{update}, state = excluded.state")
 
 
 def _scrub(db: sqlite3.Connection) -> bool:

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Self
 from weakref import WeakSet
 
-from counterfoil.store import search
+from counterfoil.store import lookups, search
 from counterfoil.store.batching import Batcher, Turnstile
 from counterfoil.store.changes import Call, add_seals, names_in, prepare, size_of, storable
-from counterfoil.store.database import Chunk, Database, Rows
+from counterfoil.store.database import Chunk, Database
 from counterfoil.store.errors import Damaged, Forked, StoreError
 from counterfoil.store.feed import FRESH_SECONDS, Feed
 from counterfoil.store.location import Location, parse
@@ -37,36 +37,8 @@ GROUP_BYTES = 4 * 2**20
 MAX_BYTES_HASHED_ON_LOOP = 2**20
 MAX_LIMIT = 2**32
 MAX_SEARCH_LABELS = 32
-NAMES_PER_PAGE = 500
 FEED_REST_SECONDS = 0.02
 """Between two looks of a feed that follows, so that a busy store is read in batches."""
-
-_NAMES = "SELECT id, name, state FROM counterfoil_streams {} ORDER BY id DESC LIMIT {}"
-_ANY_EVENT = "SELECT 1 FROM counterfoil_event_labels WHERE digest = ? LIMIT 1"
-_IN_STATE = (
-    "SELECT id, name, seq FROM counterfoil_streams WHERE state = ? {} ORDER BY created_at, id LIMIT {}"
-)
-_AFTER = "AND (created_at, id) > (SELECT created_at, id FROM counterfoil_streams WHERE id = {:d})"
-_BETWEEN = """
-SELECT name, seq, hash, seal, state, created_at, updated_at, id FROM counterfoil_streams
-WHERE name >= ? AND name < ? ORDER BY name
-"""
-_INDEX = """
-WITH s AS (SELECT id, kind, created_at FROM counterfoil_streams WHERE name = ?)
-SELECT 'stream', 0, NULL, created_at, kind FROM s
-UNION ALL
-SELECT 'event', seq, digest, at, NULL FROM counterfoil_event_labels WHERE stream = (SELECT id FROM s)
-UNION ALL
-SELECT 'label', 0, digest, at, NULL FROM counterfoil_stream_labels WHERE stream = (SELECT id FROM s)
-"""
-_LAST_WITH = """
-SELECT max(seq) FROM counterfoil_event_labels
-WHERE digest = ? AND stream = (SELECT id FROM counterfoil_streams WHERE name = ?)
-"""
-_HASH = """
-SELECT hash FROM counterfoil_events
-WHERE stream = (SELECT id FROM counterfoil_streams WHERE name = ?) AND seq = {:d}
-"""
 
 
 class Store:
@@ -325,23 +297,18 @@ class Store:
 
     async def any_event_has(self, label: Label) -> bool:
         """One look at the index. Unlike `find`, it reads no event."""
-        return bool(await self._fetch(_ANY_EVENT, label_digest(label)))
+        return await lookups.any_event_has(self._db, label_digest(label))
 
     async def names(self) -> AsyncIterator[dict[str, str | None]]:
         """Pages of the name and state of every stream that existed at the start. No index can hide one."""
-        rows = await self._fetch(_NAMES.format("", NAMES_PER_PAGE))
-        while rows:
-            yield {str(name): state for _, name, state in rows}
-            rows = await self._fetch(_NAMES.format("WHERE id < ?", NAMES_PER_PAGE), rows[-1][0])
+        async for page in lookups.names(self._db):
+            yield page
 
     async def in_state(self, prefix: str, state: str) -> AsyncIterator[dict[str, int]]:
         """Pages of the name and length of the streams in a state, oldest first."""
-        rows = await self._fetch(_IN_STATE.format("", NAMES_PER_PAGE), state) if storable(state) else ()
-        while rows:
-            yield {name: seq for _, name, seq in rows if name.startswith(prefix)}
-            if len(rows) < NAMES_PER_PAGE:
-                return
-            rows = await self._fetch(_IN_STATE.format(_AFTER.format(rows[-1][0]), NAMES_PER_PAGE), state)
+        if storable(state):
+            async for page in lookups.in_state(self._db, prefix, state):
+                yield page
 
     async def all_in_states(self, states: Iterable[str], labels: Iterable[Label] = ()) -> frozenset[Selected]:
         """The `created_at`, cursor, name and length of each stream with any of `states` and all of `labels`.
@@ -350,40 +317,24 @@ class Store:
         """
         db, key = self._db, (tuple(filter(storable, states)), tuple(_digests(labels)))
         if key not in self._selections:
-            self._selections[key] = Selection(db, self._fetch, *key)
+            self._selections[key] = Selection(db, *key)
         return await self._selections[key].current() if key[0] else frozenset()
 
     async def between(self, first: str, end: str) -> list[StreamInfo]:
         """All streams with names in [first, end), by name. For a few, it costs far less than `streams`."""
-        rows = await self._fetch(_BETWEEN, first, end) if storable(first + end) else ()
-        return [StreamInfo(name, Head(seq, hash), *rest) for name, seq, hash, *rest in rows]
+        return await lookups.between(self._db, first, end) if storable(first + end) else []
 
     async def index(self, stream: str) -> Index:
         """What is indexed for a stream, to compare with what should be."""
-        found = Index(None, None, {}, {})
-        for table, seq, digest, at, kind in await self._fetch(_INDEX, stream) if storable(stream) else ():
-            if table == "stream":
-                found = found._replace(kind=kind, created_at=at)
-            else:
-                (found.stream if table == "label" else found.events.setdefault(seq, {}))[digest] = at
-        return found
+        return await lookups.index(self._db, stream) if storable(stream) else Index(None, None, {}, {})
 
     async def hash_at(self, stream: str, seq: int) -> bytes | None:
         """The hash that is stored with one record, if there is such a record."""
-        rows = await self._fetch(_HASH.format(seq), stream) if storable(stream) else ()
-        return rows[0][0] if rows else None
+        return await lookups.hash_at(self._db, stream, seq) if storable(stream) else None
 
     async def last_with(self, stream: str, label: Label) -> int | None:
         """The `seq` of a stream's last record with this label, if it has one."""
-        rows = await self._fetch(_LAST_WITH, label_digest(label), stream) if storable(stream) else ()
-        return rows[0][0] if rows and isinstance(rows[0][0], int) else None
-
-    async def _fetch(self, query: str, *parameters: object) -> Rows:
-        db = self._db
-        if db.dialect != "sqlite":
-            for number in range(1, len(parameters) + 1):
-                query = query.replace("?", f"${number}", 1)
-        return await db.fetch(query, parameters)
+        return await lookups.last_with(self._db, stream, label_digest(label)) if storable(stream) else None
 
     async def try_lock(self, name: str) -> Lock | None:
         """Take a lock that excludes all handles in all processes, this one too. None if it is taken."""

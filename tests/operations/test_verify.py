@@ -213,7 +213,7 @@ async def test_unfinished_refused_and_anonymous_runs_verify(db):
 
 
 async def test_every_page_is_checked_and_findings_are_capped(db, monkeypatch):
-    monkeypatch.setattr("counterfoil.store.store.NAMES_PER_PAGE", 7)
+    monkeypatch.setattr("counterfoil.store.lookups.NAMES_PER_PAGE", 7)
     async with utility(db) as app:
         await asyncio.gather(*(app.run("Hello", user=ANN) for _ in range(105)))
     sql(db, "UPDATE counterfoil_streams SET state = 'failed' WHERE kind = 'run/'")

@@ -59,7 +59,7 @@ async def test_the_streams_between_two_names_are_those_that_a_search_finds(store
 
 @shared
 async def test_the_streams_in_a_state_are_paged_oldest_first(store, monkeypatch):
-    monkeypatch.setattr("counterfoil.store.store.NAMES_PER_PAGE", 7)
+    monkeypatch.setattr("counterfoil.store.lookups.NAMES_PER_PAGE", 7)
     written = await fill(store, random.Random(1))
     listed = [item async for page in store.in_state("run/", "waiting") for item in page.items()]
     assert listed == [

@@ -199,7 +199,7 @@ async def test_a_new_stream_does_not_inherit_a_deleted_ones_records(store, locat
 
 @shared
 async def test_a_second_handle_lists_every_name_and_stored_hash(store, monkeypatch):
-    monkeypatch.setattr("counterfoil.store.store.NAMES_PER_PAGE", 2)
+    monkeypatch.setattr("counterfoil.store.lookups.NAMES_PER_PAGE", 2)
     await store.append(put("a", b"1", b"2", state="open"), put("b", b"1"), put("c", b"1"))
     async with Store(store, read_only=True) as other:
         assert [page async for page in other.names()] == [{"c": None, "b": None}, {"a": "open"}]
