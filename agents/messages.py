@@ -1,6 +1,6 @@
 """What passes between the orchestrator and a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from pydantic import BaseModel, ConfigDict
@@ -143,3 +143,7 @@ class Model(Protocol):
 
 def is_prompt(message: Message) -> bool:
     return message.role == "user" and not message.correction
+
+
+def count_replies(messages: Iterable[Message]) -> int:
+    return sum(message.role == "assistant" for message in messages)

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, M
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -58,9 +59,9 @@ from counterfoil.orchestrator.runtime import commands, recovery
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.gates.gate import Gate
 from counterfoil.orchestrator.runtime.gates.opening import Gates
-from counterfoil.orchestrator.runtime.host import Deps, PermissionSource
+from counterfoil.orchestrator.runtime.host import Deps, PermissionSource, outside_tools
 from counterfoil.orchestrator.runtime.imported import Imported
-from counterfoil.orchestrator.runtime.intake import Intake, RunRequest, outside_tools
+from counterfoil.orchestrator.runtime.intake import Intake, RunRequest
 from counterfoil.orchestrator.runtime.prompts import Prompt
 from counterfoil.orchestrator.runtime.relations import AllRelations
 from counterfoil.orchestrator.runtime.setup import Setup
@@ -383,7 +384,7 @@ class Orchestrator:
     async def approval(self, run_id: str, pending_id: str, *, by: Principal) -> ApprovalRequest:
         """For a user who may answer a request: what they need to decide it, and what became of it."""
         services, by = self._owner.services, commands.checked_user(by)
-        return await approval_request(services, run_id, _checked_id_of("call", pending_id), by)
+        return await approval_request(services, run_id, checked_id(pending_id, "call"), by)
 
     async def approve(
         self,
@@ -422,23 +423,14 @@ class Orchestrator:
     ) -> Run:
         outside_tools("answer an approval request")
         services, by = self._owner.services, commands.checked_user(by)
-        return await self._told(
-            await approvals.answer(
-                services,
-                run_id,
-                _checked_id_of("call", call),
-                by,
-                approved=approved,
-                reason=reason,
-                changes=changes,
-            )
-        )
+        answering = partial(approvals.answer, services, run_id, checked_id(call, "call"), by)
+        return await self._told(await answering(approved=approved, reason=reason, changes=changes))
 
     async def revoke(
         self, run_id: str, grant_id: str | None = None, *, by: Principal | None = None, reason: str = ""
     ) -> Run:
         """Stop a grant's whole subtree; by default the root's. `by` is recorded, not checked."""
-        grant_id = None if grant_id is None else _checked_id_of("grant", grant_id)
+        grant_id = None if grant_id is None else checked_id(grant_id, "grant")
         return await self._told(
             await commands.revoke(self._owner.log, run_id, grant_id, commands.id_of(by), reason)
         )
@@ -515,7 +507,7 @@ class Orchestrator:
     async def explain(self, run_id: str | os.PathLike[str], call_id: str) -> Explanation:
         """Each check of a call's latest verdict, in a run or in the exported file at a `Path`."""
         return await anyio.to_thread.run_sync(
-            explain_call, await self._recording(run_id), _checked_id_of("call", call_id)
+            explain_call, await self._recording(run_id), checked_id(call_id, "call")
         )
 
     async def view(self, run_id: str | os.PathLike[str], *, internals: bool = True) -> str:
@@ -549,7 +541,7 @@ class Orchestrator:
 
     async def permissions(self, user: Principal, wanted: Iterable[str]) -> frozenset[str]:
         """Those of the wanted permissions that a user holds now. A permission source is asked."""
-        return await self._owner.services.host.permissions(commands.checked_user(user), wanted)
+        return await self._owner.services.host.permissions(commands.checked_user(user, "user"), wanted)
 
     async def activity(
         self,
@@ -728,12 +720,6 @@ class Orchestrator:
         keys = (await self._owner.services.write_access()).keys
         keys.refresh()
         return keys.jwks()
-
-
-def _checked_id_of(noun: str, given: str) -> str:
-    if not isinstance(given, str):
-        raise BadRequest(f"Give a {noun}'s id as text, such as {noun}.id, and not a {type(given).__name__}.")
-    return given
 
 
 # What the command line and the server need beyond the public API. None of it is exported.

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from counterfoil.agents.files import LoggedFile
-from counterfoil.agents.messages import Frozen, Message, ModelReply, Usage
+from counterfoil.agents.messages import Frozen, Message, ModelReply, Usage, count_replies
 from counterfoil.credentials import Claims, Grant, Principal, Scope
 from counterfoil.orchestrator.quota import Spending
 from counterfoil.relations import RelationTuple
@@ -52,7 +52,7 @@ class Fork(Frozen):
 
     @property
     def turn_at_prompt(self) -> int:
-        return self.turn - sum(message.role == "assistant" for message in self.progress)
+        return self.turn - count_replies(self.progress)
 
     def last_counted(self, own_last: int) -> int:
         """The original's last event that counts, for a conversation that has this fork up to `own_last`.

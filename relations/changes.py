@@ -4,10 +4,8 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import AwareDatetime, Field
 
-from counterfoil.relations.sources import ModelLike, ModelSource, Stored, compiled, empty, read_model
+from counterfoil.relations.sources import ModelSource, Stored, empty
 from counterfoil.relations.tuples import Triple
-
-__all__ = ["Change", "Loan", "ModelLike", "ModelSource", "Stored", "compiled", "empty", "read_model"]
 
 MAX_LOAN_DEPTH = 25
 

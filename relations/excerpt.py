@@ -7,12 +7,13 @@ from typing import Annotated, Self, TypeVar
 
 from pydantic import AfterValidator, Field, model_validator
 
-from counterfoil.relations.changes import Loan, ModelSource, Stored, empty
+from counterfoil.relations.changes import Loan
 from counterfoil.relations.errors import InvalidTuple, quoted
 from counterfoil.relations.planning import Planner
 from counterfoil.relations.reader import Found, Reader
 from counterfoil.relations.reader import NotInExcerpt as NotInExcerpt
 from counterfoil.relations.snapshot import Snapshot
+from counterfoil.relations.sources import ModelSource, Stored, empty
 from counterfoil.relations.tuples import OBJECT, RELATION, SUBJECT, Terms, kind_of, params_text
 
 T = TypeVar("T")

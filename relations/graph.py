@@ -5,17 +5,13 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from counterfoil.relations.changes import (
-    Change,
-    Loan,
-    ModelLike,
-    ModelSource,
-)
+from counterfoil.relations.changes import Change, Loan
 from counterfoil.relations.decision import Decision
 from counterfoil.relations.history import History, Revision, Timeline, value_at
 from counterfoil.relations.listing import Listing
 from counterfoil.relations.planning import Planner, require_revision
 from counterfoil.relations.snapshot import Params, Snapshot
+from counterfoil.relations.sources import ModelLike, ModelSource
 from counterfoil.relations.tuples import TupleLike, aware
 
 if TYPE_CHECKING:

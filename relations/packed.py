@@ -17,11 +17,12 @@ from datetime import UTC, datetime
 from functools import cached_property, lru_cache
 from itertools import groupby
 
-from counterfoil.relations.changes import Change, Loan, ModelSource
+from counterfoil.relations.changes import Change, Loan
 from counterfoil.relations.lines import SortedLines
 from counterfoil.relations.planning import Planner, require_revision
 from counterfoil.relations.reader import Found, lent
 from counterfoil.relations.snapshot import Snapshot
+from counterfoil.relations.sources import ModelSource
 from counterfoil.relations.tuples import PLAIN, Terms, aware, kind_of, params_text
 
 _PENDING_UPDATES = 48_000  # The more are sorted together, the fewer branches each of them copies.

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
-from counterfoil.relations.changes import MAX_LOAN_DEPTH, Change, Loan, ModelLike, compiled, read_model
+from counterfoil.relations.changes import MAX_LOAN_DEPTH, Change, Loan
 from counterfoil.relations.errors import InvalidRequest, InvalidTuple, LoanRefused, quoted
 from counterfoil.relations.loans import Inquiry, cascade
 from counterfoil.relations.model import Model
 from counterfoil.relations.snapshot import Snapshot
+from counterfoil.relations.sources import ModelLike, compiled, read_model
 from counterfoil.relations.tuples import (
     GIVEN_TWICE,
     OBJECT,

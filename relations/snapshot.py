@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
 from counterfoil.relations import listing
-from counterfoil.relations.changes import ModelLike, ModelSource, compiled, read_model
 from counterfoil.relations.checker import Checker
 from counterfoil.relations.decision import Decision
 from counterfoil.relations.errors import InvalidRequest, InvalidTuple, TooManySteps, quoted
@@ -16,6 +15,7 @@ from counterfoil.relations.loans import Inquiry
 from counterfoil.relations.model import Model
 from counterfoil.relations.neighbourhood import neighbourhood
 from counterfoil.relations.reader import Overlay, Reader
+from counterfoil.relations.sources import ModelLike, ModelSource, compiled, read_model
 from counterfoil.relations.tuples import Terms, Triple, TupleLike, aware, refusal, split
 
 if TYPE_CHECKING:

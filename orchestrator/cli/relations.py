@@ -294,7 +294,7 @@ async def _change(
     from counterfoil.credentials.principal import checked_tenant
     from counterfoil.orchestrator.app import setup_of
     from counterfoil.orchestrator.operations.relations import change_graph
-    from counterfoil.relations.changes import read_model
+    from counterfoil.relations.sources import read_model
 
     tenant, create = checked_tenant(tenant), brings_model or bool(place.app)
     setup = setup_of(application(place, write=True, create=create))

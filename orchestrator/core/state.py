@@ -132,6 +132,10 @@ class CallState:
             call = call.agent.call
         return call
 
+    def waits_at(self, now: float) -> bool:
+        """Whether it can still be answered. Its expiry is logged only when someone next looks at the run."""
+        return self.phase == "waiting" and (self.expires_at or 0) > now
+
     def next_job(self) -> "Job":
         return Job("call", self.id, self.times_queued, holder=self.holder)
 
@@ -260,6 +264,10 @@ class State:
         """Whether the passing of time alone calls for a decision."""
         has_deadline = self.waiting or self.approved or self.expiring
         return bool(has_deadline) and self.seconds_to_deadline(now) <= 0
+
+    def has_changed_hands(self, fence: ev.Fence, was_abandoned: bool) -> bool:
+        """Since it stood like that: whether another driver has taken the run, or its caller has left it."""
+        return self.fence > fence or (self.abandoned and not was_abandoned)
 
     def can_move(self, now: float) -> bool:
         """With a driver. A gate moves only when its callers ask."""

@@ -13,8 +13,8 @@ from counterfoil.orchestrator.log.pacing import Pacer
 from counterfoil.orchestrator.log.records import RELATIONS, revision_hash
 from counterfoil.orchestrator.log.streams import BrokenLog, check_chain
 from counterfoil.relations import RelationError
-from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.packed import PackedGraph, Packer, model_from_note
+from counterfoil.relations.sources import ModelSource
 
 T = TypeVar("T")
 

@@ -27,10 +27,10 @@ _NAME_THEIR_CATALOGUE = ev.RunStarted, ev.RunResumed, ev.GateOpened
 _JUDGE_A_CALL = ev.CallOpened, ev.CallPrepared, ev.ApprovalAnswered
 
 
-def checked_id(run_id: str) -> str:
-    if not isinstance(run_id, str):
-        raise BadRequest(f"Give a run's id as text, such as run.id, and not a {type(run_id).__name__}.")
-    return run_id
+def checked_id(id: str, noun: str = "run") -> str:
+    if not isinstance(id, str):
+        raise BadRequest(f"Give a {noun}'s id as text, such as {noun}.id, and not a {type(id).__name__}.")
+    return id
 
 
 def opening(run_id: str, events: Sequence[ev.Event]) -> ev.RunRequested:

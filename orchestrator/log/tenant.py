@@ -14,8 +14,9 @@ from counterfoil.orchestrator.log.large_changes import Assembly
 from counterfoil.orchestrator.log.pacing import Pacer
 from counterfoil.orchestrator.log.records import RelationsChanged, revision_hash
 from counterfoil.orchestrator.log.streams import BrokenLog, Streams, notices
-from counterfoil.relations.changes import Change, ModelSource
+from counterfoil.relations.changes import Change
 from counterfoil.relations.packed import PackedGraph
+from counterfoil.relations.sources import ModelSource
 
 
 class Tenant:

@@ -18,10 +18,11 @@ from counterfoil.agents.messages import Usage
 from counterfoil.credentials.principal import checked_tenant, tenant_of
 from counterfoil.orchestrator import events as ev
 from counterfoil.orchestrator.core.related import moment
+from counterfoil.orchestrator.core.state import NOT_ENDED
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RUNS
-from counterfoil.orchestrator.operations.search import NOT_ENDED, PAGE, passing_over_damage
+from counterfoil.orchestrator.operations.search import PAGE, passing_over_damage
 
 HOUR = 3600
 LONGEST = timedelta(days=92)

@@ -118,7 +118,7 @@ def _status(call: CallState, now: float) -> Status:
     if call.approved:
         return "approved"
     if call.denial is None:
-        return "waiting" if call.phase == "waiting" and (call.expires_at or 0) > now else "expired"
+        return "waiting" if call.waits_at(now) else "expired"
     if call.denial.reason == "approval_expired":
         return "expired"
     return "rejected" if call.denial.reason == "rejected" else "withdrawn"

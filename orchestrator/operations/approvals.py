@@ -64,7 +64,7 @@ def _still_waiting(state: State, call_id: str, now: float) -> CallState:
     if call is None or not asked_for_approval(call):
         waiting = ", ".join(open_requests(state)) or "none"
         raise NotFound(f"Run {state.id} has no approval request {call_id}. Those that wait: {waiting}.")
-    if call.phase == "waiting" and (call.expires_at or 0) > now:
+    if call.waits_at(now):
         return call
     if call.phase == "waiting" or (call.denial and call.denial.reason == "approval_expired"):
         raise _expired(call_id)

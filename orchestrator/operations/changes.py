@@ -13,8 +13,8 @@ from counterfoil.orchestrator.events import Lookups
 from counterfoil.orchestrator.operations.code import Code
 from counterfoil.orchestrator.operations.recording import Recording
 from counterfoil.relations import InvalidTuple
-from counterfoil.relations.changes import ModelLike, ModelSource, compiled, read_model
 from counterfoil.relations.snapshot import Snapshot
+from counterfoil.relations.sources import ModelLike, ModelSource, compiled, read_model
 from counterfoil.relations.tuples import Triple, TupleLike, split
 
 

@@ -16,9 +16,9 @@ from counterfoil.orchestrator.log.codec import decode, encode
 from counterfoil.orchestrator.operations.recording import Recording, Walk
 from counterfoil.orchestrator.operations.replay import Divergence, Replay, Replayer, verdict
 from counterfoil.orchestrator.runtime.host import Host
-from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.evaluation import Question
 from counterfoil.relations.snapshot import Snapshot
+from counterfoil.relations.sources import ModelSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +39,6 @@ class Code:
     def model_for(self, recording: Recording) -> ModelSource | None:
         """A tenant keeps a model of its own until the application's changes."""
         return None if self.model == recording.configured else self.model
-
-    def runs(self, recording: Recording) -> bool:
-        """False for a run of another application that shares the log."""
-        return recording.request.agent in self.catalogue.agents
 
 
 async def replay_against(recording: Recording, code: Code) -> Replay:

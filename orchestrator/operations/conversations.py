@@ -24,6 +24,7 @@ from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS, SessionJoined, session_stream
 from counterfoil.orchestrator.operations.search import Query, checked_limit, passing_over_damage, run_ids
+from counterfoil.orchestrator.runtime.commands import checked_user
 from counterfoil.orchestrator.runtime.updates import checked_answer, is_shown
 
 PREVIEW_CHARACTERS = 200
@@ -62,7 +63,7 @@ class Session:
 
 async def transcript(log: Log, session: str, user: Principal, before: str | None, limit: int) -> list[Said]:
     """Each run names the one before it under its seal, so a page reads only its own and one more."""
-    _require_user(user)
+    checked_user(user, "user")
     checked_limit(limit)
     if not isinstance(session, str):
         raise BadRequest(f"Give the session's name as text, not a {type(session).__name__}.")
@@ -126,7 +127,7 @@ def _spoken(history: Sequence[Message]) -> Iterator[tuple[Role, Message]]:
 
 async def sessions(log: Log, user: Principal, before: str | None, limit: int) -> list[Session]:
     """Goes back through the user's runs, and lists a session where it meets its latest run."""
-    _require_user(user)
+    checked_user(user, "user")
     checked_limit(limit)
     if before is not None:
         await _own_request(log, before, user)
@@ -189,8 +190,3 @@ async def _began_as_fork(log: Log, user: Principal, session: str) -> bool:
             request = await _unchecked_request(log, event.run)
             return request is not None and request.fork is not None
     return False
-
-
-def _require_user(user: Principal) -> None:
-    if not isinstance(user, Principal):
-        raise BadRequest('user= takes the Principal whom you authenticated, such as Principal("user:ann").')

@@ -19,7 +19,7 @@ from pydantic import ValidationError
 
 from counterfoil import store as db
 from counterfoil.agents.files import File, as_base64
-from counterfoil.agents.messages import Frozen, Message
+from counterfoil.agents.messages import Frozen, Message, count_replies
 from counterfoil.credentials import BadSignature, CredentialsError, Keys, UnknownKey
 from counterfoil.credentials.model import omitted
 from counterfoil.orchestrator.catalogue import Catalogue
@@ -43,9 +43,9 @@ from counterfoil.orchestrator.operations.summary import hops
 from counterfoil.orchestrator.operations.timeline import line
 from counterfoil.orchestrator.operations.what_if import what_if
 from counterfoil.orchestrator.runtime.attachments import attached_from
-from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.excerpt import Excerpt, Recorder
 from counterfoil.relations.packed import PackedGraph
+from counterfoil.relations.sources import ModelSource
 
 FORMAT, VERSION = "counterfoil.export", 2
 MAX_BYTES = 128 * 2**20
@@ -99,7 +99,7 @@ async def export(log: Log, run_id: str, path: Path, changes: Sequence[Changes] =
         what_if(watched, supposed)
     catalogues = [(await log.store.read(CATALOGUES + name)).records[0] for name in catalogues_of(events)]
     files = await _read_files(log, watched, recording.earlier)
-    imported_replies = _replies(recording.earlier.messages) - recording.earlier.turn
+    imported_replies = count_replies(recording.earlier.messages) - recording.earlier.turn
     file = _File(
         format="counterfoil.export",
         version=2 if files or imported_replies else 1,
@@ -115,10 +115,6 @@ async def export(log: Log, run_id: str, path: Path, changes: Sequence[Changes] =
         files=files,
     )
     await anyio.to_thread.run_sync(_sign_and_save, file, keys, path)
-
-
-def _replies(messages: Sequence[Message]) -> int:
-    return sum(message.role == "assistant" for message in messages)
 
 
 def _own_files(recording: Recording) -> list[File]:
@@ -251,7 +247,7 @@ def _recording(file: _File) -> Recording:
     if not catalogues.keys() >= set(catalogues_of(events)):
         raise LogError("a catalogue is missing.")
     messages = tuple(Message.model_validate_json(message) for message in file.history)
-    turn = _replies(messages) - file.imported_replies
+    turn = count_replies(messages) - file.imported_replies
     earlier = History(messages, reduce(extend_history, messages, ""), turn)
     configured = ModelSource.model_validate_json(file.configured) if file.configured else None
     graph = Excerpt.model_validate_json(file.graph)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from counterfoil.agents.messages import Message
+from counterfoil.agents.messages import Message, count_replies
 from counterfoil.credentials import Principal
 from counterfoil.credentials.principal import same_user
 from counterfoil.orchestrator import events as ev
@@ -60,7 +60,7 @@ async def fork_request(
     fork = ev.Fork(
         run=run_id,
         at=added_at[len(own) - 1] if own else 0,
-        turn=first_turn + _replies(own),
+        turn=first_turn + count_replies(own),
         progress=_with_readable(files, progress),
         dry=bool(dry),
     )
@@ -124,10 +124,6 @@ def _with_readable(files: Files, messages: Sequence[Message]) -> tuple[Message, 
 def _without_answer(progress: list[Message]) -> list[Message]:
     """With no new prompt, the model is asked for its answer again."""
     return progress[:-1] if progress and progress[-1].role == "assistant" else progress
-
-
-def _replies(messages: Sequence[Message]) -> int:
-    return sum(message.role == "assistant" for message in messages)
 
 
 async def _check_size(messages: list[Message], max_bytes: int) -> None:

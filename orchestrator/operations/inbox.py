@@ -11,7 +11,7 @@ from counterfoil.agents.specs import ApprovalSpec
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator.catalogue import Catalogue
 from counterfoil.orchestrator.core.related import moment
-from counterfoil.orchestrator.core.state import CallState
+from counterfoil.orchestrator.core.state import NOT_ENDED, CallState
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.log import Log
@@ -20,7 +20,6 @@ from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.operations.approvals import passes, yes_from
 from counterfoil.orchestrator.operations.relations import only_reading
 from counterfoil.orchestrator.operations.search import (
-    NOT_ENDED,
     checked_limit,
     passing_over_damage,
     run_stream,
@@ -179,7 +178,7 @@ async def _unexpired_requests(
             call_ids = call_ids[call_ids.index(last_call) + 1 :]
         for call_id in call_ids:
             call = requests.get(call_id)
-            if call and (call.expires_at or 0) > journal.now():
+            if call and call.waits_at(journal.now()):
                 yield journal, call
 
 

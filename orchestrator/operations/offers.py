@@ -12,10 +12,11 @@ from counterfoil.orchestrator.core.evolve import begin, evolve
 from counterfoil.orchestrator.core.facts import Facts
 from counterfoil.orchestrator.core.rules import TODAY
 from counterfoil.orchestrator.core.state import ROOT
-from counterfoil.orchestrator.errors import BadRequest, CounterfoilError
+from counterfoil.orchestrator.errors import CounterfoilError
 from counterfoil.orchestrator.operations.model_view import Hidden, hidden_from
 from counterfoil.orchestrator.operations.relations import only_reading
 from counterfoil.orchestrator.runtime import asking
+from counterfoil.orchestrator.runtime.commands import checked_user
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.relations.snapshot import Snapshot
 
@@ -44,8 +45,7 @@ class Offers:
 
 async def offers(services: Services, user: Principal) -> Offers:
     """Nothing is written. A user who carries permissions is taken as given, whatever the source would say."""
-    if not isinstance(user, Principal):
-        raise BadRequest('Give the user as a Principal, such as Principal("user:ann", permissions={...}).')
+    checked_user(user, "user")
     catalogue, graph = services.catalogue, await _graph(services, user.tenant)
     if services.host.has_source and not user.permissions:
         wanted = frozenset[str]().union(*map(catalogue.permissions, catalogue.agents))

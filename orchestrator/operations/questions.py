@@ -42,7 +42,7 @@ def _require_open(state: State, question_id: str, now: float) -> None:
     if call is None or call.question is None:
         open_ones = ", ".join(id for id, call in state.waiting.items() if call.question is not None)
         raise NotFound(f"Run {state.id} has no question {question_id}. Those open: {open_ones or 'none'}.")
-    if call.phase == "waiting" and (call.expires_at or 0) > now:
+    if call.waits_at(now):
         return
     if call.phase == "waiting" or (call.denial and call.denial.reason == "question_expired"):
         raise Gone(f"Question {question_id} has expired. Send the answer as a new prompt.")

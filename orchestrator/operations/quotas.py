@@ -10,6 +10,7 @@ from counterfoil.orchestrator.core.quotas import left_of
 from counterfoil.orchestrator.errors import BadRequest
 from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.quota import NOTHING, Quota
+from counterfoil.orchestrator.runtime.commands import checked_user
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,8 +26,8 @@ async def quotas_left(
     log: Log, catalogue: Catalogue, user: Principal | None, at: datetime | None
 ) -> list[QuotaLeft]:
     """A quota per run is whole, as it would be for the user's next run."""
-    if not isinstance(user, Principal | None):
-        raise BadRequest('Give the user as a Principal, such as Principal("user:ann", tenant="north").')
+    if user is not None:
+        checked_user(user, "user")
     if at is not None and not (isinstance(at, datetime) and at.tzinfo):
         raise BadRequest(f"at= takes a datetime with a time zone, not {at!r:.80}.")
     found = []

@@ -17,9 +17,9 @@ from counterfoil.orchestrator.log.pacing import paced
 from counterfoil.orchestrator.log.records import RUNS, StreamErased
 from counterfoil.orchestrator.log.streams import BrokenLog, StoredEvents, check_chain
 from counterfoil.relations import Graph
-from counterfoil.relations.changes import ModelSource
 from counterfoil.relations.packed import PackedGraph
 from counterfoil.relations.snapshot import Snapshot
+from counterfoil.relations.sources import ModelSource
 from counterfoil.store import EMPTY
 
 _NAME_CATALOGUES = ev.RunRequested, ev.RunStarted, ev.RunResumed, ev.GateOpened

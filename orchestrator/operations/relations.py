@@ -11,10 +11,11 @@ from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.records import RELATIONS
 from counterfoil.orchestrator.runtime.relations import Tenants
 from counterfoil.orchestrator.runtime.services import Services
-from counterfoil.relations.changes import Change, ModelSource
+from counterfoil.relations.changes import Change
 from counterfoil.relations.listing import Listing
 from counterfoil.relations.planning import Planner
 from counterfoil.relations.snapshot import Params, Snapshot
+from counterfoil.relations.sources import ModelSource
 from counterfoil.relations.tuples import Triple
 
 

@@ -99,7 +99,7 @@ class Retrial:
         self._guessed: dict[str, _Guessed] = {}
         self._unasked: set[str] = set()
         request = recording.request
-        if request.sourced and changes.code and changes.code.runs(recording):
+        if request.sourced and changes.code and changes.apply_to(recording):
             asked = recording.catalogues[request.catalogue].permissions(request.agent)
             self._unasked = set(changes.code.catalogue.permissions(request.agent) - asked)
         self._state.user = request.user and changes.user(request.user, self._known, self._unasked)

@@ -27,7 +27,6 @@ from counterfoil.store.errors import BadCursor
 
 Had = Literal["denial", "approval", "unknown"]
 COUNTABLE = ("tool", "user", "reason", "agent", "tenant")
-NOT_ENDED = ("queued", "running", "waiting", "open")
 PAGE = 200
 
 

@@ -36,10 +36,12 @@ def checked_reason(reason: str) -> str:
     return reason
 
 
-def checked_user(by: Principal) -> Principal:
-    if not isinstance(by, Principal):
-        raise BadRequest('by= takes a Principal, such as Principal("user:ann", permissions={...}).')
-    return by
+def checked_user(user: Principal, argument: str = "by") -> Principal:
+    if not isinstance(user, Principal):
+        raise BadRequest(
+            f'{argument}= takes a Principal, such as Principal("user:ann", permissions={{...}}).'
+        )
+    return user
 
 
 def id_of(by: Principal | None) -> str | None:

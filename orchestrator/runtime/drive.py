@@ -153,9 +153,9 @@ class Drive:
 
     def _needs_driver(self, journal: Journal) -> bool:
         self._head, state = journal.head, journal.state
-        driven_elsewhere = state.fence > self._fence
-        caller_left = state.abandoned and not self._found_abandoned
-        return state.can_move(self._log.now()) and not driven_elsewhere and not caller_left
+        return state.can_move(self._log.now()) and not state.has_changed_hands(
+            self._fence, self._found_abandoned
+        )
 
     async def _drive(self, blocker: str | None) -> bool:
         access = await self._embedded.services.write_access()

@@ -18,7 +18,7 @@ from counterfoil.agents.specs import RelatedSpec
 from counterfoil.credentials import Principal
 from counterfoil.credentials.principal import permission_set
 from counterfoil.orchestrator.core.related import lookup_key, named
-from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Unavailable
+from counterfoil.orchestrator.errors import BadRequest, CounterfoilError, Forbidden, Unavailable
 from counterfoil.orchestrator.events import Lookups
 from counterfoil.orchestrator.limits import Limits
 from counterfoil.relations import RelationTuple
@@ -35,6 +35,11 @@ DEPS_FORM = (
 )
 
 logger = logging.getLogger("counterfoil")
+
+
+def outside_tools(action: str) -> None:
+    if CURRENT.get() is not None:
+        raise Forbidden(f"A tool may not {action}: that would escape its own run's grant. Use delegation.")
 
 
 def check_host(source: PermissionSource | None, deps: Deps | None) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple
 from weakref import WeakValueDictionary
 
 from counterfoil import store as db
-from counterfoil.agents.context import CURRENT, ToolContext
+from counterfoil.agents.context import ToolContext
 from counterfoil.agents.files import File
 from counterfoil.agents.messages import Message
 from counterfoil.agents.values import nests_deeper
@@ -23,7 +23,9 @@ from counterfoil.orchestrator.log.files import Files
 from counterfoil.orchestrator.log.journal import Journal
 from counterfoil.orchestrator.log.records import RUNS
 from counterfoil.orchestrator.runtime import asking
+from counterfoil.orchestrator.runtime.commands import checked_user
 from counterfoil.orchestrator.runtime.dispatch import D, Dispatcher
+from counterfoil.orchestrator.runtime.host import outside_tools
 from counterfoil.orchestrator.runtime.imported import Imported, read_imported, take_history_files
 from counterfoil.orchestrator.runtime.prompts import Prompt, PromptText, read_prompt, take_files
 from counterfoil.orchestrator.runtime.telemetry import spans_for
@@ -56,11 +58,6 @@ class RunRequest:
     trial: str | None = None
     history: Imported | None = None
     forked: Forked | None = None
-
-
-def outside_tools(action: str) -> None:
-    if CURRENT.get() is not None:
-        raise Forbidden(f"A tool may not {action}: that would escape its own run's grant. Use delegation.")
 
 
 class Intake(Generic[D]):
@@ -107,8 +104,8 @@ class Intake(Generic[D]):
         agent = self._entry if asked.agent is None else asked.agent
         if agent not in catalogue.agents:
             raise NotFound(f"There is no agent {agent!r}. Use one of: {', '.join(catalogue.agents)}.")
-        if not isinstance(asked.user, Principal | None):
-            raise BadRequest('user= takes a Principal, such as Principal("user:ann", permissions={...}).')
+        if asked.user is not None:
+            checked_user(asked.user, "user")
         if self._services.host.has_source and asked.user and asked.user.permissions:
             raise BadRequest("With permission_source=, a Principal carries no permissions. Leave them out.")
         if asked.run_id is not None and not (

@@ -113,11 +113,10 @@ class _Recovery(Generic[D, T]):
         del self._backlogs[tenant]
 
     async def _take(self, run_id: str, fence: ev.Fence, was_abandoned: bool) -> None:
-        if (journal := await self._load_if_due(run_id)) is None:
+        journal = await self._load_if_due(run_id)
+        if journal is None or journal.state.has_changed_hands(fence, was_abandoned):
             return
-        driven_elsewhere = journal.state.fence > fence
-        caller_left = journal.state.abandoned and not was_abandoned
-        if not driven_elsewhere and not caller_left and (drive := await self._dispatcher.take(journal)):
+        if drive := await self._dispatcher.take(journal):
             self._track(self._dispatcher.spawn(self._settle(run_id, drive)))
 
     async def _settle(self, run_id: str, drive: D) -> None:

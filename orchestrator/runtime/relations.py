@@ -14,12 +14,13 @@ from counterfoil.orchestrator.log.log import Log
 from counterfoil.orchestrator.log.pacing import Pacer
 from counterfoil.orchestrator.log.tenant import Tenant
 from counterfoil.relations import Decision
-from counterfoil.relations.changes import Change, ModelLike, ModelSource
+from counterfoil.relations.changes import Change
 from counterfoil.relations.errors import InvalidRequest, quoted
 from counterfoil.relations.listing import Listing
 from counterfoil.relations.planning import Planner
 from counterfoil.relations.reading import TupleFilter, candidates, plan_replacement
 from counterfoil.relations.snapshot import Params, Snapshot
+from counterfoil.relations.sources import ModelLike, ModelSource
 from counterfoil.relations.tuples import RelationTuple, TupleLike
 
 if TYPE_CHECKING:

@@ -25,7 +25,7 @@ from counterfoil.orchestrator.runtime.relations import Tenants, check_requiremen
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.orchestrator.runtime.temporal.settings import Temporal
 from counterfoil.relations import Graph
-from counterfoil.relations.changes import ModelSource, read_model
+from counterfoil.relations.sources import ModelSource, read_model
 from counterfoil.store import Store
 
 DEEPEST = 32

@@ -11,7 +11,7 @@ from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
 from counterfoil.orchestrator import BadRequest, Orchestrator
 from counterfoil.relations import InvalidModel, InvalidTuple
-from counterfoil.relations.changes import compiled
+from counterfoil.relations.sources import compiled
 from tests.world import ANN, ANNS_ORDERS, MODEL, QUERY, reasons, scripted
 
 pytestmark = pytest.mark.anyio
@@ -203,6 +203,9 @@ async def test_an_id_in_place_of_a_principal_is_told_to_wrap_it(serve, clerk):
         for verb in [app.approvals, partial(app.cancel, run.id), partial(app.revoke, run.id), *answers]:
             with pytest.raises(BadRequest, match="by= takes a Principal"):
                 await verb(by="user:bob")
+        for ask in partial(app.permissions, wanted=[]), app.offers, app.quotas, app.sessions, app.open:
+            with pytest.raises(BadRequest, match="user= takes a Principal"):
+                await ask(user="user:bob")
 
 
 @pytest.mark.parametrize("others", [[], [scripted("writer", [])]], ids=["alone", "beside one on offer"])

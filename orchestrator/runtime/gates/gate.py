@@ -24,7 +24,7 @@ from counterfoil.orchestrator.runtime.gates.driver import GateDriver
 from counterfoil.orchestrator.runtime.gates.holders import Holders
 from counterfoil.orchestrator.runtime.gates.spans import VisitSpans
 from counterfoil.orchestrator.runtime.gates.visits import Outcome, Reply, Visit, digest_of
-from counterfoil.orchestrator.runtime.intake import outside_tools
+from counterfoil.orchestrator.runtime.host import outside_tools
 from counterfoil.orchestrator.runtime.prompts import Prompt, read_prompt, take_files
 from counterfoil.orchestrator.runtime.services import Services
 from counterfoil.orchestrator.runtime.telemetry import tracer_of

@@ -17,7 +17,7 @@ from counterfoil.orchestrator.runtime import asking
 from counterfoil.orchestrator.runtime.gates.driver import GateDriver
 from counterfoil.orchestrator.runtime.gates.gate import Gate
 from counterfoil.orchestrator.runtime.gates.holders import Holders
-from counterfoil.orchestrator.runtime.intake import outside_tools
+from counterfoil.orchestrator.runtime.host import outside_tools
 from counterfoil.orchestrator.runtime.prompts import take_files
 from counterfoil.orchestrator.runtime.services import Services
 
