@@ -202,6 +202,7 @@ class _Verifier:
         for attempts_left in reversed(range(ATTEMPTS)):
             holds_files = name.startswith(rec.FILES)
             page = await self.store.read(name, limit=0 if holds_files else None)
+            event_count = len(page.records)
             try:
                 sources = await (self._check_files(name) if holds_files else self._check(name, page))
                 break
@@ -213,7 +214,7 @@ class _Verifier:
                     break
         erased = name.startswith(rec.RUNS) and page.state == rec.ERASED
         self.report.streams[rec.ERASED if erased else name.partition("/")[0]] += 1
-        self.report.events += len(page.records)
+        self.report.events += event_count
         return sources
 
     async def _check_files(self, name: str) -> list[str]:
@@ -247,6 +248,7 @@ class _Verifier:
         if isinstance(first, rec.StreamErased):
             expected.state = rec.ERASED
         elif name.startswith(rec.RUNS):
+            page.records.clear()  # `events` has their bytes, and the garbage collector would walk them all
             expected = await self._run(name, events)
         if name.startswith(rec.SESSIONS):
             await self._require_runs(name, _joined(events), "one of its runs")

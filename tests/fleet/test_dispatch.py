@@ -17,7 +17,7 @@ from tests.fleet.servers import until, working
 from tests.orchestrator.test_sessions import echo
 from tests.world import ANN, APPROVE, BOSS, Latch, of_type, reaches, reasons, scripted
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.long]
 
 
 async def paused(app):

@@ -8,4 +8,4 @@ from tests.orchestrator.test_files import (
     test_files_reach_the_model_from_prompts_and_results_and_come_back_from_the_log,
 )
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.long]

@@ -213,6 +213,7 @@ async def test_a_listing_that_is_refused_stops_start_up(service):
             pass
 
 
+@pytest.mark.long
 async def test_a_hung_call_times_out_and_the_server_is_told(service):
     async with orchestrator(service.declared(timeout=2)) as app:
         run, _ = await attempt(app, "write", do="hang")

@@ -13,7 +13,7 @@ from examples.files import app as example
 from tests.mcp.support import ANN, attempt, obey, orchestrator, take
 from tests.models.programs import installed
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.long]
 
 RELATIONS = """
 model

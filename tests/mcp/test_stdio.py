@@ -89,6 +89,7 @@ async def test_a_hung_call_is_cancelled_and_the_server_goes_on(folder):
     assert len(folder.got("notifications/cancelled")) == len(pids(folder)) == 1
 
 
+@pytest.mark.long
 async def test_a_frozen_server_is_replaced(folder):
     server = folder.server(take("read"), take("write", timeout=0.2), connect_timeout=2)
     async with orchestrator(server) as app:

@@ -156,6 +156,7 @@ async def test_with_the_app_its_permission_source_lookups_and_keys_count(db):
     assert "not in a file" in (await cli("keys", "rotate", *through)).err
 
 
+@pytest.mark.long
 async def test_other_processes_approve_and_revoke_in_a_live_run(db):
     office, stuck, refunded = Office(), Latch(), asyncio.Event()
 

@@ -7,6 +7,7 @@ from tests.world import ANN, APPROVE
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.long
 async def test_a_log_goes_to_postgresql_is_operated_there_and_comes_back(log, postgres):
     url, keys, back = await postgres.new_schema(), f"{log}.keys", log.with_name("back.db")
     line, printed = (await cli("checkpoint", "--db", log)).out, []

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 DEMO = [sys.executable, "-m", "counterfoil.orchestrator.cli", "demo"]
 
 
@@ -25,6 +27,7 @@ def test_the_demo_shows_what_each_hop_gave_up_two_denials_a_held_call_a_loan_and
         assert printed.count("ran mail_water_order") == printed.count("held: ") == 1
 
 
+@pytest.mark.long
 def test_a_real_model_without_its_key_fails_the_demo_and_leaves_the_loan_true(tmp_path, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     done = subprocess.run([*DEMO, "--model", "openai:any"], cwd=tmp_path, capture_output=True, text=True)

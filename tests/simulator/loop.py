@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import logging
 import random
 import selectors
@@ -63,7 +64,7 @@ class _Collector(logging.Handler):
 
 @contextmanager
 def sealed_off(seed, thread_delay, on_log):
-    """Replace what the library takes from outside the loop: threads, random ids and jitter."""
+    """Replace what the library takes from outside the loop: threads, random ids, jitter and collections."""
     ids = random.Random(f"ids {seed}")
 
     async def run_sync(func, *args, **_):
@@ -87,6 +88,8 @@ def sealed_off(seed, thread_delay, on_log):
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)
+        gc.disable()  # a collection empties weak caches, at a moment that the seed doesn't decide
+        stack.callback(gc.enable)
         stack.enter_context(patch("anyio.to_thread.run_sync", run_sync))
         stack.enter_context(patch.object(threads.Pool, "submit", submit))
         stack.enter_context(patch.multiple("secrets", token_hex=token, token_urlsafe=token))
