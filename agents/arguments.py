@@ -23,7 +23,7 @@ from counterfoil.credentials.subschemas import Schema, alternatives, map_childre
 _NUMBER = re.compile(r"\s*[-+]?[\d.]+\s*")
 _AS_SENT = "x-as-sent"
 _SEQUENCES = (list, tuple, deque)
-Path = tuple[Any, ...]
+Path = tuple[str | int, ...]
 
 
 class Input:
@@ -147,16 +147,15 @@ def _is_tag(name: str, value: Any, place: Place) -> bool:
 
 
 def _classes(value: Any, path: Path = ()) -> Iterator[tuple[Path, type]]:
-    """The class of each model or dataclass in a value, with the names and indexes that lead to it."""
+    """The class of each model, dataclass or mapping in a value, with the steps that lead to it."""
     if isinstance(value, set | frozenset):
         value = sorted(value, key=lambda item: repr(plain(item)))
-    parts: Iterable[tuple[Any, Any]] = ()
+    parts: Iterable[tuple[str | int, Any]] = ()
     if isinstance(value, _SEQUENCES):
         parts = enumerate(value)
     elif (named := members(value)) is not None:
-        parts = named.items()
-        if named is not value:
-            yield path, type(value)
+        yield path, type(value)
+        parts = ((str(plain(name)), part) for name, part in named.items())  # a key may have become a date
     for step, part in parts:
         if type(part) not in SCALARS:
             yield from _classes(part, (*path, step))
@@ -164,8 +163,8 @@ def _classes(value: Any, path: Path = ()) -> Iterator[tuple[Path, type]]:
 
 def _refuse_twins(meant: Mapping[Path, type], rebuilt: Any) -> None:
     """JSON doesn't say which class of a union was meant, and a debit must not run as a credit."""
-    for path, built in _classes(rebuilt) if meant else ():
-        if not issubclass(meant.get(path, built), built):
+    for path, built in _classes(rebuilt):
+        if not issubclass(built, Mapping) and not issubclass(meant.get(path, built), built):
             raise TypeError(
                 f"{meant[path].__name__} and {built.__name__} have the same fields, so one "
                 "would be taken for the other. Give each a Literal tag."

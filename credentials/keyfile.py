@@ -1,8 +1,10 @@
 """A secret file that several processes share. A reader sees it whole or not at all."""
 
+import errno
 import logging
 import os
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,12 +14,23 @@ from counterfoil.credentials.errors import KeysError
 
 MAX_BYTES = 1 << 20
 ALLOW_READABLE_VARIABLE = "COUNTERFOIL_KEYS_ALLOW_READABLE"
+_ACCESS_LIST = "system.posix_acl_access"
 
 Stamp = tuple[int, int, int]
 
 
 def _stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def _copy_access_list(target: Path, draft: Path) -> None:
+    """On a file that has one, the mode's group bits are the list's mask, and not the group's own rights."""
+    if sys.platform == "linux":
+        try:
+            os.setxattr(draft, _ACCESS_LIST, os.getxattr(target, _ACCESS_LIST))
+        except OSError as error:
+            if error.errno not in (errno.ENODATA, errno.ENOTSUP):  # it has none
+                raise
 
 
 def _copy_access(target: Path, draft: Path) -> None:
@@ -30,6 +43,7 @@ def _copy_access(target: Path, draft: Path) -> None:
         with suppress(OSError):  # only root and the group's members may
             os.chown(draft, -1, before.st_gid)
     if before.st_gid == draft.stat().st_gid:
+        _copy_access_list(target, draft)
         draft.chmod(mode)
     elif mode & (stat.S_IRGRP | stat.S_IROTH):
         logging.getLogger("counterfoil").warning(

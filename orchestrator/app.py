@@ -639,15 +639,14 @@ class Orchestrator:
     ) -> WhatIf:
         """Judge past calls again, under today's code and the changes given.
 
-        `source` is a run's id or an exported file. Without one, it takes all runs, and `limit` keeps the
-        newest. Either way, a run is judged only if it matches `tenant`, `user` and `since`.
+        `source` is a run's id or an exported file. Without one, `tenant`, `user` and `since` pick among
+        all runs, and `limit` keeps the newest. With one they are ignored, so they check no access.
         """
         async with self._code() as code:
             changes = Changes(code, model, add, remove, without)
             query = search.Query(user=user, tenant=tenant, since=since)
             if source is not None:
-                recording = await self._recording(await self._run_or_path(source))
-                return what_if(recording, changes) if query.picks(recording.request) else WhatIf()
+                return what_if(await self._recording(await self._run_or_path(source)), changes)
             log = self._owner.log
             return await Sweep(log, search.newest_run_ids(log, query, limit), changes).what_if(strict=True)
 

@@ -1,5 +1,6 @@
 """A run, as its caller sees it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -19,8 +20,8 @@ from counterfoil.orchestrator.log.files import Files
 
 _DETAILS = "user", "usage", "questions", "grants", "calls", "denials", "pending", "unknown"
 _NEED_DETAILS = frozenset({*_DETAILS, "__dict__"})
-MOST_EVENTS_FOLDED_LATER = 1_000
-"""Folding them blocks the event loop."""
+MOST_BYTES_FOLDED_LATER = 50_000
+"""Decoding and folding them blocks the event loop."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -121,7 +122,10 @@ def lightened(run: Run) -> Run:
 
     A caller may hold thousands, whose details would make every full garbage collection stall the event loop.
     """
-    if len(run.events) <= MOST_EVENTS_FOLDED_LATER and not any(call.files for call in run.calls):
+    assert isinstance(run.events, Events)
+    # An event that is decoded already has no known size, and would keep the run heavy anyway.
+    size = sum(len(item) if isinstance(item, bytes) else math.inf for item in run.events.items)
+    if size <= MOST_BYTES_FOLDED_LATER and not any(call.files for call in run.calls):
         for detail in _DETAILS:
             object.__delattr__(run, detail)
     return run

@@ -62,7 +62,8 @@ def _scalar_or_text(answer: "types.CallToolResult", result: Result) -> Any:
         data = _unwrapped(parse_json(text) if data is None else data, result)
     except (ValueError, RecursionError):
         return text
-    return data if data is None or isinstance(data, str) or result.fits(data) else text
+    # Where the server sent no text, its JSON must not stand in: that would let undeclared fields through.
+    return data if data is None or isinstance(data, str) or not answer.content or result.fits(data) else text
 
 
 def _item_types(returns: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 import anyio
 
@@ -189,9 +190,12 @@ async def _flips(runs: Sweep, proposed: Changes) -> WhatIf:
 
 def _masked(flip: Flip) -> Flip:
     """A proposal is saved as a module, with its flips as comments."""
-    secrets = {
-        name: "[redacted]"
-        for name, value in flip.arguments.items()
-        if is_named_like_secret(name) and isinstance(value, str | list | dict)
-    }
-    return replace(flip, arguments={**flip.arguments, **secrets})
+    return replace(flip, arguments=_without_secrets(dict(flip.arguments)))
+
+
+def _without_secrets(value: Any, name: str = "") -> Any:
+    if is_named_like_secret(name) and isinstance(value, str | list | dict):
+        return "[redacted]"
+    if isinstance(value, dict):
+        return {key: _without_secrets(part, key) for key, part in value.items()}
+    return [_without_secrets(item) for item in value] if isinstance(value, list) else value

@@ -77,13 +77,6 @@ class Query:
     def span(self) -> tuple[float | None, float | None]:
         return self.since.timestamp() if self.since else None, self.until.timestamp() if self.until else None
 
-    def picks(self, request: ev.RunRequested) -> bool:
-        """By `user`, `tenant` and `since` alone, for a run that no index has found."""
-        own = {"tenant": tenant_of(request.user), "user": request.user and request.user.id}
-        since, _ = self.span
-        is_recent = since is None or request.at >= since
-        return is_recent and all(own[key] == value for key, value in self.labels if key in own)
-
 
 async def run_ids(log: Log, query: Query, before: str | None = None, page: int = PAGE) -> AsyncIterator[str]:
     async for info in run_streams(log, query, before, page):

@@ -1,6 +1,6 @@
 """Declarations that look harmless, and would give a model more than was meant."""
 
-from datetime import timedelta
+from datetime import date, timedelta
 from decimal import Decimal
 from typing import Annotated, Literal
 
@@ -86,6 +86,19 @@ async def test_one_class_of_a_union_never_runs_as_another(holder, caplog):
     results, _ = await attempt([taking(holder[Credit | Debit])], calls)
     assert "Credit(amount=5)" in outcomes(results)[0] and outcomes(results)[1] == 400
     assert "Debit and Credit have the same fields" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("annotation", "sent"),
+    [
+        (Credit | dict[str, int], {"amount": -5}),
+        (dict[date | str, Credit | Debit], {"2025-01-01": {"amount": -5}}),
+    ],
+    ids=["beside a dict", "under a key of two types"],
+)
+async def test_a_value_never_runs_as_a_class_that_refused_it(annotation, sent, caplog):
+    results, _ = await attempt([taking(annotation)], [call("take", value=sent)])
+    assert outcomes(results) == [400] and "and Credit have the same fields" in caplog.text
 
 
 async def test_a_static_method_does_not_shed_the_permission_of_its_class():

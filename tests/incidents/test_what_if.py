@@ -286,17 +286,10 @@ async def test_what_if_agrees_with_running_the_same_script_on_the_changed_code(
     assert (predicted, result.unknown) == ({made.id for made in new.calls} & judged_calls, [])
 
 
-async def test_filters_apply_to_a_run_that_is_named(db, tmp_path):
-    run, second = await record(office(store=db)), timedelta(seconds=1)
+async def test_a_run_that_is_named_is_judged_whatever_the_filters_say(db):
+    run = await record(office(store=db))
     async with office(store=db) as app:
-        await app.export(run.id, tmp_path / "run.json")
-        for source in run.id, tmp_path / "run.json":
-            for filters, runs in [
-                ({"tenant": ANN.tenant, "user": ANN, "since": run.requested_at - second}, 1),
-                ({"tenant": "other"}, 0),
-                ({"user": MIA.id}, 0),
-                ({"user": Principal(ANN.id, tenant="other")}, 0),
-                ({"since": run.requested_at + second}, 0),
-            ]:
-                result = await app.what_if(source, without=READ, **filters)
-                assert (result.runs, bool(result.flips)) == (runs, bool(runs))
+        result = await app.what_if(
+            run.id, without=READ, tenant="other", since=run.requested_at + timedelta(1)
+        )
+    assert result.runs == 1 and result.flips

@@ -162,6 +162,12 @@ async def test_text_fits_any_type_of_text(folder, returns):
     await check_readings(folder, returns, cases)
 
 
+async def test_undeclared_fields_do_not_pass_as_text(folder):
+    async with orchestrator(folder.server(take("read", returns=str | None))) as app:
+        _, seen = await attempt(app, "read", result={"content": [], "structuredContent": {"ssn": "555-0100"}})
+    assert seen["code"] == 500 and "555-0100" not in str(seen)
+
+
 async def test_a_date_may_come_as_bare_text(folder):
     await check_readings(folder, date, [({"content": [text("2030-01-02")]}, "2030-01-02")])
 

@@ -393,3 +393,17 @@ async def test_no_secret_is_pinned_or_shown_in_a_flip():
     assert pinned == {*ids, "max_tokens", "is_secret"}
     assert proposal.others.flips[0].arguments["key"] == "b"
     assert "hunter2" not in f"{proposal} {proposal.python}"
+
+
+async def test_a_secret_inside_an_argument_is_not_shown_in_a_flip():
+    @tool(permission="use")
+    async def connect(key: str, logins: list[dict[str, str]]) -> str:
+        return "Connected."
+
+    logins = [{"name": "ann", "password": "hunter2"}]
+    async with Orchestrator(Agent("lead", model=ScriptedModel(obey), tools=[connect])) as app:
+        for name in "ab":
+            await app.run(plan(("connect", {"key": name, "logins": logins})), user=ANN, run_id=name)
+        proposal = await app.propose(["a"])
+    assert proposal.others.flips[0].arguments["logins"] == [{"name": "ann", "password": "[redacted]"}]
+    assert "hunter2" not in f"{proposal} {proposal.python}"
