@@ -54,7 +54,8 @@ async def answer(
     for decision in await commands.append(journal, make):
         if isinstance(decision, ev.ApprovalRefused):
             raise Forbidden(f"{by.id} may not answer this request: {decision.detail}.")
-    if (denial := journal.state.calls[call_id].denial) and denial.reason == "approval_expired":
+    # The request, or the grant of the agent that made it, may have been found expired by this very append.
+    if (denial := journal.state.calls[call_id].denial) and denial.reason in ("approval_expired", "expired"):
         raise _expired(call_id)
     return journal
 

@@ -20,7 +20,7 @@ from counterfoil.agents import (
     tool,
 )
 from counterfoil.credentials import OneOf, Principal, Scope
-from counterfoil.orchestrator import BadRequest, Conflict, Forbidden, Limits, Quota, Unavailable
+from counterfoil.orchestrator import BadRequest, Conflict, Forbidden, Gone, Limits, Quota, Unavailable
 from counterfoil.orchestrator.log import gate_journal
 from tests.world import ANN, BOSS, QUERY, REFUND, Latch, of_type, reasons, scripted
 
@@ -174,6 +174,20 @@ async def test_a_child_gate_is_narrower_and_ends_by_the_wall_clock(serve, office
         await other.call("refund", BIG)
         run = await other.finish("Gave up.")
     assert (run.status, reasons(run)) == ("open", ["constraint", "unknown_agent", "expired", "finished"])
+
+
+@pytest.mark.parametrize("hops", [1, 2])
+async def test_an_approver_is_told_when_the_agent_that_asked_has_run_out_of_time(serve, office, clock, hops):
+    cashier = Agent("cashier", tools=office.tools)
+    coder = Agent("coder", delegates=[Agent("clerk", tools=office.tools, delegates=[cashier])])
+    async with serve(coder) as app:
+        child = await (await app.open(user=ANN, run_id="r")).delegate("clerk", scope=Scope(ttl=60))
+        asker = child if hops == 1 else await child.delegate("cashier")
+        waiting = await asker.call("refund", BIG)
+        clock.advance(seconds=61)
+        with pytest.raises(Gone, match="has expired"):
+            await app.approve("r", *waiting.pending, by=BOSS)
+    assert office.ran == []
 
 
 async def test_a_client_hands_work_to_one_of_our_agents_through_an_approval(serve, office):
