@@ -8,8 +8,10 @@ from counterfoil.agents import Agent, Approval, call, tool
 from counterfoil.credentials import Keys, Principal
 from counterfoil.orchestrator import Conflict, Gone, LogError, Quota
 from counterfoil.orchestrator.log import gate_journal
+from counterfoil.orchestrator.runtime.gates.gate import read_state
+from counterfoil.orchestrator.runtime.gates.visits import Visit
 from counterfoil.store import Store, StoreError
-from tests.world import ANN, APPROVE, QUERY, REFUND, Latch, rewrite, scripted
+from tests.world import ANN, APPROVE, QUERY, REFUND, Latch, of_type, rewrite, scripted
 
 pytestmark = pytest.mark.anyio
 
@@ -308,3 +310,25 @@ async def test_a_call_that_loses_its_id_in_one_conflict_and_regains_it_in_the_ne
         ahead_of_appends += [lambda: rival.call("echo", {"text": "first"}), first_caller_leaves]
         leaving, staying = [asyncio.create_task(gate.call("echo", {"text": text})) for text in "ab"]
         assert (await asyncio.wait_for(staying, 5)).result == "b"
+
+
+async def test_a_caller_that_has_let_go_of_its_saved_call_opens_a_new_one_through_two_conflicts(serve):
+    """Another process took its call over. Between its tries, nothing that it fed has been saved."""
+    latch = Latch()
+
+    @tool(permission=QUERY, read_only=True)
+    async def wait() -> None:
+        await latch.hold()
+
+    async with serve(Agent("coder", tools=[wait])) as app:
+        gate = await app.open(user=ANN)
+        calling = asyncio.create_task(gate.call("wait"))
+        await latch.reached.wait()
+        held = await app.get(gate.run_id)
+        opening = of_type(held, "call.opened")[0].model_copy(update={"call": "", "holder": "earlier"})
+        visit = Visit(opening, call_id="g1-1", is_saved=True)
+        assert await read_state(gate, lambda state: visit.next_input(state, 1)) is None
+        latch.released.set()
+        await calling
+        for _ in range(2):
+            assert (await read_state(gate, lambda state: visit.next_input(state, 1))).call == "g1-2"

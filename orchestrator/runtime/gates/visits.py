@@ -96,6 +96,8 @@ class Visit:
 
     def next_input(self, state: State, first_event: int) -> ev.Input | None:
         """`first_event` is where the state begins."""
+        if self.call_id is None:  # it has let go of any call that was saved, and may get an unsaved one now
+            self.is_saved = False
         call = self.earlier_call(state)
         self.call_id, self.doubted, self.conflict = None, None, None
         if self.caller_left:

@@ -115,7 +115,7 @@ class Visits(Checker):
             request=request,
             holder=process,
         )
-        require(run.status or run.code is process.code, "Checked", f"{id} of {run.id} met another's code")
+        require(run.status or run.code == process.code, "Checked", f"{id} of {run.id} met another's code")
         self.books.require_fresh(run, askings[0])
         if request.key is None:
             self._require_nothing_to_repeat(run, call, askings[0])
