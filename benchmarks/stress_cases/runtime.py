@@ -45,8 +45,10 @@ async def submit_all(app, count):
 
 
 async def until_none_is(store, *states):
-    while await store.streams("run/", states=states, limit=1):
-        await asyncio.sleep(0.05)
+    """Give the states in the order that runs go through them, or a run may slip between two looks."""
+    for state in states:
+        while await store.streams("run/", states=[state], limit=1):
+            await asyncio.sleep(0.05)
 
 
 @asynccontextmanager
@@ -229,7 +231,7 @@ async def expired_requests(trial):
         await until_none_is(store, "queued", "running")
     async with Orchestrator(agent, store=store, clock=lambda: time.time() + 3600):
         async with trial.measured():
-            await until_none_is(store, "queued", "running", "waiting")
+            await until_none_is(store, "waiting", "queued", "running")
         trial.figures["completed"] = len(await store.streams("run/", states=["completed"], limit=10**6))
 
 
