@@ -23,7 +23,7 @@ from counterfoil.credentials.subschemas import Schema, alternatives, map_childre
 _NUMBER = re.compile(r"\s*[-+]?[\d.]+\s*")
 _AS_SENT = "x-as-sent"
 _SEQUENCES = (list, tuple, deque)
-Path = tuple[str | int, ...]
+Steps = tuple[str | int, ...]
 
 
 class Input:
@@ -64,7 +64,8 @@ class Input:
         meant = dict(_classes(valid))
         del valid  # two copies of a large value would make a full garbage collection stall the event loop
         rebuilt = self._build(as_json)
-        _refuse_twins(meant, rebuilt)
+        if meant:
+            _refuse_twins(meant, rebuilt)
         return plain(rebuilt)
 
     def settle(self, value: Any) -> Any:
@@ -146,7 +147,7 @@ def _is_tag(name: str, value: Any, place: Place) -> bool:
     return all(listed) and sum(value in values for values in listed) == 1
 
 
-def _classes(value: Any, path: Path = ()) -> Iterator[tuple[Path, type]]:
+def _classes(value: Any, path: Steps = ()) -> Iterator[tuple[Steps, type]]:
     """The class of each model, dataclass or mapping in a value, with the steps that lead to it."""
     if isinstance(value, set | frozenset):
         value = sorted(value, key=lambda item: repr(plain(item)))
@@ -161,7 +162,7 @@ def _classes(value: Any, path: Path = ()) -> Iterator[tuple[Path, type]]:
             yield from _classes(part, (*path, step))
 
 
-def _refuse_twins(meant: Mapping[Path, type], rebuilt: Any) -> None:
+def _refuse_twins(meant: Mapping[Steps, type], rebuilt: Any) -> None:
     """JSON doesn't say which class of a union was meant, and a debit must not run as a credit."""
     for path, built in _classes(rebuilt):
         if not issubclass(built, Mapping) and not issubclass(meant.get(path, built), built):

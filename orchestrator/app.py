@@ -54,7 +54,7 @@ from counterfoil.orchestrator.operations.usage import By, GroupUsage, usage
 from counterfoil.orchestrator.operations.verify import KeyChoice, Report, verify, verify_file
 from counterfoil.orchestrator.operations.what_if import Sweep, WhatIf, what_if
 from counterfoil.orchestrator.quota import Quota
-from counterfoil.orchestrator.run import Call, Run, describe, lightened
+from counterfoil.orchestrator.run import Call, Run, describe, describe_lightly
 from counterfoil.orchestrator.runtime import commands, recovery
 from counterfoil.orchestrator.runtime.dispatch import Dispatcher
 from counterfoil.orchestrator.runtime.gates.gate import Gate
@@ -317,11 +317,12 @@ class Orchestrator:
             raise SessionBusy(blocker)
         if journal.state.ending and journal.state.ending.reason == "forbidden":
             raise Forbidden(journal.state.ending.message)
-        return lightened(self._describe(journal))
+        return self._describe(journal, lightly=True)
 
-    def _describe(self, journal: Journal) -> Run:
+    def _describe(self, journal: Journal, *, lightly: bool = False) -> Run:
         agents, files = self._owner.services.toolkit.agents, Files(journal.log, journal.state.request)
-        return describe(journal.state, Events(journal.events.items), agents, files)
+        build = describe_lightly if lightly else describe
+        return build(journal.state, Events(journal.events.items), agents, files)
 
     async def get(self, run_id: str) -> Run:
         """One run as it stands."""
@@ -330,7 +331,7 @@ class Orchestrator:
     async def wait(self, run_id: str) -> Run:
         """Wait until a run has ended or waits for a person. Cancelling this leaves the run going."""
         outside_tools("wait for a run")
-        return lightened(self._describe(await self._owner.settle(checked_id(run_id), caller=False)))
+        return self._describe(await self._owner.settle(checked_id(run_id), caller=False), lightly=True)
 
     async def wait_for_change(self, run: Run) -> None:
         """Wait until a run has gone on from how you got it, as when an approver answers. It only reads."""
@@ -368,7 +369,7 @@ class Orchestrator:
         """Carry on every run that can move and has no live driver."""
         outside_tools("resume a run")
         self._require_agents("resume a run")
-        return await recovery.recover(self._owner, lambda journal: lightened(self._describe(journal)))
+        return await recovery.recover(self._owner, lambda journal: self._describe(journal, lightly=True))
 
     async def approvals(
         self, *, by: Principal, after: str | None = None, limit: int | None = None

@@ -18,8 +18,9 @@ from counterfoil.orchestrator.events import Event, Target
 from counterfoil.orchestrator.log.codec import Events
 from counterfoil.orchestrator.log.files import Files
 
-_DETAILS = "user", "usage", "questions", "grants", "calls", "denials", "pending", "unknown"
-_NEED_DETAILS = frozenset({*_DETAILS, "__dict__"})
+_FROM_EVENTS = frozenset(
+    {"events", "user", "usage", "questions", "grants", "calls", "denials", "pending", "unknown", "__dict__"}
+)
 MOST_BYTES_FOLDED_LATER = 50_000
 """Decoding and folding them blocks the event loop."""
 
@@ -106,51 +107,55 @@ class Run:
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name: str) -> Any:
-            """Puts back what `lightened` has dropped, also for `vars(run)`."""
+            """Completes a run from `describe_lightly`, also for `vars(run)`."""
             stored = object.__getattribute__(self, "__dict__")
-            if name in _NEED_DETAILS and "events" in stored and "calls" not in stored:
-                events = Events(stored["events"].items)  # a copy, so that the decoded events are not kept
+            if name in _FROM_EVENTS and (bodies := stored.get("_bodies")):
+                events = Events(bodies)
                 state = begin(events[0])
                 for event in events:
                     evolve(state, event)
-                stored.update(_details(state, None))
+                stored.update(_details(state, None), events=Events(bodies))  # without the decoded ones
+                stored.pop("_bodies", None)
             return object.__getattribute__(self, name)
 
 
-def lightened(run: Run) -> Run:
-    """The same run, whose details are derived from its events when first asked for.
+def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent], files: Files) -> Run:
+    return Run(**_outline(state, agents, files), **_details(state, files), events=events)
+
+
+def describe_lightly(state: State, events: Events, agents: Mapping[str, Agent], files: Files) -> Run:
+    """The same run, but a short one derives its details from its events when they are first asked for.
 
     A caller may hold thousands, whose details would make every full garbage collection stall the event loop.
     """
-    assert isinstance(run.events, Events)
     # An event that is decoded already has no known size, and would keep the run heavy anyway.
-    size = sum(len(item) if isinstance(item, bytes) else math.inf for item in run.events.items)
-    if size <= MOST_BYTES_FOLDED_LATER and not any(call.files for call in run.calls):
-        for detail in _DETAILS:
-            object.__delattr__(run, detail)
+    size = sum(len(item) if isinstance(item, bytes) else math.inf for item in events.items)
+    if size > MOST_BYTES_FOLDED_LATER or any(_files_of(call) for call in state.calls.values()):
+        return describe(state, events, agents, files)
+    run = object.__new__(Run)
+    # A tuple of bytes, which the collector stops looking into.
+    vars(run).update(_outline(state, agents, files), _bodies=tuple(events.items))
     return run
 
 
-def describe(state: State, events: Sequence[Event], agents: Mapping[str, Agent], files: Files) -> Run:
+def _outline(state: State, agents: Mapping[str, Agent], files: Files) -> dict[str, Any]:
     request, ending = state.request, state.ending
-    return Run(
-        id=state.id,
-        agent=request.agent,
-        session=request.session,
-        prompt=request.prompt,
-        files=files.readable(request.files),
-        status=state.status,
-        output=_output(state, agents.get(request.agent)),
-        error=ending.message if ending else None,
-        reason=ending.reason if ending else None,
-        requested_at=moment(request.at),
-        trial=request.trial,
-        client=request.client,
-        forked_from=request.fork.run if request.fork else None,
-        dry=request.dry,
-        **_details(state, files),
-        events=events,
-    )
+    return {
+        "id": state.id,
+        "agent": request.agent,
+        "session": request.session,
+        "prompt": request.prompt,
+        "files": files.readable(request.files),
+        "status": state.status,
+        "output": _output(state, agents.get(request.agent)),
+        "error": ending.message if ending else None,
+        "reason": ending.reason if ending else None,
+        "requested_at": moment(request.at),
+        "trial": request.trial,
+        "client": request.client,
+        "forked_from": request.fork.run if request.fork else None,
+        "dry": request.dry,
+    }
 
 
 def _details(state: State, files: Files | None) -> dict[str, Any]:
@@ -189,7 +194,6 @@ def _output(state: State, agent: Agent | None) -> Any:
 
 
 def describe_call(state: State, call: CallState, files: Files | None = None) -> Call:
-    returned_files = call.returned.files if call.returned else ()
     outcome = call.denial or call.returned
     return Call(
         id=call.id,
@@ -208,9 +212,13 @@ def describe_call(state: State, call: CallState, files: Files | None = None) -> 
         targets=call.targets,
         original_arguments=call.original_arguments,
         dry=state.request.dry,
-        files=files.readable(returned_files) if files else returned_files,
+        files=files.readable(_files_of(call)) if files else _files_of(call),
         expires_at=moment(call.expires_at) if call.expires_at else None,
     )
+
+
+def _files_of(call: CallState) -> tuple[File, ...]:
+    return call.returned.files if call.returned else ()
 
 
 def _error_code(call: CallState) -> int | None:

@@ -19,8 +19,8 @@ from mcp.os.posix.utilities import terminate_posix_process_tree
 from mcp.shared.message import SessionMessage
 
 from counterfoil.agents.mcp.link import logger
+from counterfoil.agents.mcp.long_json import parse_message
 from counterfoil.agents.threads import in_thread_if_large
-from counterfoil.agents.values import parse_json
 
 MAX_MESSAGE_CHARACTERS = 300_000_000
 """Room for the largest files that Limits can allow, in base64."""
@@ -81,7 +81,8 @@ async def _read(
 
 def _message(line: str) -> SessionMessage | None:
     try:
-        return SessionMessage(types.jsonrpc_message_adapter.validate_python(parse_json(line), by_name=False))
+        fields = parse_message(line)
+        return SessionMessage(types.jsonrpc_message_adapter.validate_python(fields, by_name=False))
     except (ValueError, RecursionError):  # the error would quote the line, which may hold a result
         logger.warning("A server wrote a line that is no JSON-RPC message. It should log to stderr.")
         return None

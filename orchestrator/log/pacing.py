@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
-ITEMS_PER_SLICE = 200
+ITEMS_PER_SLICE = 50
 SLICE_SECONDS, REST_SECONDS = 0.008, 0.001
 
 

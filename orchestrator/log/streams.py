@@ -82,14 +82,14 @@ def check_seal(keys: Keys | None, store_id: str, stream: str, page: db.Page, hea
 class StoredEvents(Sequence[Event]):
     """A whole stream's events, each decoded when it is asked for.
 
-    Only the first few thousand are then kept. Held as objects, all those of a long run would make every full
+    Only the first thousand are then kept. Held as objects, all those of a long run would make every full
     garbage collection stall the event loop.
     """
 
-    MOST_KEPT = 4_000
+    MOST_KEPT = 1_000
 
     def __init__(self, stream: str, records: Iterable[db.Record]) -> None:
-        self._stream, self.bodies = stream, [record.body for record in records]
+        self._stream, self.bodies = stream, tuple(record.body for record in records)
         self._kept: dict[int, Event] = {}
 
     def __len__(self) -> int:

@@ -102,6 +102,8 @@ class Drive:
     async def _rest(self, seconds: float) -> None:
         """With its slot, so that a long queue doesn't rush at a store that is failing."""
         self._journal, self._rest_over = None, asyncio.Event()
+        if self._driver and not self._driver.holds_results:
+            self._driver = None
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds * random.uniform(1, 1.25)):
                 await self._rest_over.wait()

@@ -73,6 +73,10 @@ class Driver:
                 if self._spans:
                     self._spans.close()
 
+    @property
+    def holds_results(self) -> bool:
+        return not self._inbox.empty
+
     async def save_results(self) -> None:
         """After `run` has raised a `StoreError`: try again to record what its tools returned."""
         await self._leave(ev.CallReturned)
