@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Self
+from typing import Any, Self
 from weakref import WeakSet
 
 from counterfoil.store import lookups, search
@@ -220,11 +220,16 @@ class Store:
         heads = dict.fromkeys(streams, EMPTY)
         return heads | await self._db.heads([*filter(storable, heads)])
 
-    async def wait_for_change(self, stream: str, known: Head) -> Head:
-        """Wait until a stream's head differs from `known`, and give it. All waiters share one watcher."""
+    async def wait_for_change(
+        self, stream: str, known: Head, *, unless: Collection[asyncio.Future[Any]] = ()
+    ) -> Head:
+        """Wait until a stream's head differs from `known`, and give it. All waiters share one watcher.
+
+        Gives `known` if one of `unless` is done first. That spares each of thousands of waiters a task.
+        """
         if not storable(stream):
             raise StoreError(f"No stream can have the name {stream[:80]!r}, so it would never change.")
-        return await self._open_watcher().wait_for_change(stream, known)
+        return await self._open_watcher().wait_for_change(stream, known, unless)
 
     def watch(self, prefix: str) -> AsyncGenerator[set[str] | None, None]:
         """Names of the streams with this prefix that may have changed since the last item.

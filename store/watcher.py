@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator, Collection
 from contextvars import Context
+from functools import partial
+from typing import Any
 
 from counterfoil.store.batching import Batcher, own_copy
 from counterfoil.store.database import Database
@@ -51,15 +53,22 @@ class Watcher:
         self._listening: asyncio.Task[None] | None = None
         self._closed = False
 
-    async def wait_for_change(self, stream: str, known: Head) -> Head:
+    async def wait_for_change(
+        self, stream: str, known: Head, unless: Collection[asyncio.Future[Any]]
+    ) -> Head:
         self._start()
         changed: asyncio.Future[Head] = asyncio.get_running_loop().create_future()
         waiters = self._waiters.setdefault(stream, {})
         waiters[changed] = known
         self._queue_check(stream)
+        give_up = partial(_give_up, changed, known)
+        for other in unless:
+            other.add_done_callback(give_up)
         try:
             return await changed
         finally:
+            for other in unless:
+                other.remove_done_callback(give_up)
             del waiters[changed]
             if not waiters:
                 del self._waiters[stream]
@@ -135,3 +144,8 @@ class Watcher:
                 if (head := heads.get(name, EMPTY)) != known and not changed.done():
                     changed.set_result(head)
         return [None] * len(streams)
+
+
+def _give_up(changed: asyncio.Future[Head], known: Head, _cause: asyncio.Future[Any]) -> None:
+    if not changed.done():
+        changed.set_result(known)

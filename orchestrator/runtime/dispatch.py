@@ -25,7 +25,8 @@ class Dispatcher(ABC, Generic[D]):
         self.services, self.log = services, services.log
         self.closing = False
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._watches: set[asyncio.Task[Any]] = set()
+        self._watches: set[asyncio.Future[Any]] = set()
+        """What closing cancels."""
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Work that outlives its caller, and sees none of the caller's context variables."""
@@ -50,12 +51,14 @@ class Dispatcher(ABC, Generic[D]):
 
     async def wait_for_change(self, stream: str, known: db.Head, *others: "asyncio.Future[Any]") -> bool:
         """Until a stream changes, one of `others` is done, or this closes. Gives whether it changed."""
-        change = self.spawn_watch(self.log.store.wait_for_change(stream, known))
+        if self.closing:
+            return False
+        closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._watches.add(closed)
         try:
-            await asyncio.wait([change, *others], return_when=asyncio.FIRST_COMPLETED)
+            return await self.log.store.wait_for_change(stream, known, unless=(closed, *others)) != known
         finally:
-            change.cancel()
-        return change.done() and not change.cancelled() and change.result() != known
+            self._watches.discard(closed)
 
     def require_open(self) -> None:
         if self.closing:
@@ -70,6 +73,7 @@ class Dispatcher(ABC, Generic[D]):
         self.closing = True
         for watch in self._watches:
             watch.cancel()
+        await asyncio.sleep(0)  # so that those who wait for a change hear of this before the store closes
         while self._tasks:
             await asyncio.wait(self._tasks)
 

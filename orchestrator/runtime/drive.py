@@ -148,8 +148,10 @@ class Drive:
         """False if it is stopped first, or if the run comes to need no driver here."""
         while not event.done() and not self._stop:
             self._journal = None
-            changed = await self._embedded.wait_for_change(self._stream, self._head, event, self._stopped)
-            if changed and not self._needs_driver(await Journal.load(self._log, self.run_id)):
+            head = await self._log.store.wait_for_change(
+                self._stream, self._head, unless=(event, self._stopped)
+            )
+            if head != self._head and not self._needs_driver(await Journal.load(self._log, self.run_id)):
                 return False
         return not self._stop
 

@@ -18,7 +18,7 @@ from counterfoil.orchestrator.runtime.sessions import Sessions
 from counterfoil.orchestrator.runtime.updates import Listener, tell_of_events
 from counterfoil.store.batching import Turnstile
 
-STARTS_PER_ROUND = 4
+STARTS_PER_ROUND = 1
 
 
 class Embedded(Dispatcher[Drive]):
