@@ -18,8 +18,6 @@ from counterfoil.orchestrator.runtime.sessions import Sessions
 from counterfoil.orchestrator.runtime.updates import Listener, tell_of_events
 from counterfoil.store.batching import Turnstile
 
-STARTS_PER_ROUND = 1
-
 
 class Embedded(Dispatcher[Drive]):
     def __init__(self, services: Services) -> None:
@@ -27,8 +25,8 @@ class Embedded(Dispatcher[Drive]):
         settle = partial(self.settle, caller=False, carry_abandoned=False)
         self.sessions = Sessions(self.log, settle, services.catalogue.limits)
         self.slots = Slots(services.catalogue.limits.max_runs)
-        self.leaving_queue = Turnstile(STARTS_PER_ROUND)
-        """Short runs that start a few at a time end as fast, and never fill the slots or the heap."""
+        self.leaving_queue = Turnstile(per_round=1)
+        """Short runs that start one at a time end before the slots fill, which keeps the heap small."""
         self.drivers, self.locks = Drivers(self), RunLocks(self)
         self.drives: dict[str, Drive] = {}
 

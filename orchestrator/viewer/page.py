@@ -114,7 +114,7 @@ def _data(recording: Recording, internals: bool) -> str:
     agents = [hop._asdict() | {"messages": [*map(_message, said[hop.grant].all)]} for hop in hops(state)]
     run = _run(state, internals) | {"opens_at": _opens_at(state, tones, asked_at)}
     rest = _json({"run": run, "agents": agents, "pool": [*pool], "approvals": approvals})
-    return '{"events":[' + ",".join(events) + "]," + rest.removeprefix("{")
+    return "".join(['{"events":[', ",".join(events), "],", rest.removeprefix("{")])
 
 
 def _internals(

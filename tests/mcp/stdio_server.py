@@ -42,6 +42,14 @@ def answer(request_id, arguments):
         case "chatter":
             sys.stdout.buffer.write(b"Listening \xff\n\n[1]\n" + b"[" * 100_000 + b"\n")
             send(id=request_id, result={"content": [{"type": "text", "text": "x" * 500_000}]})
+        case "recite":
+            text = (folder / "text").read_text(encoding="utf-8")
+            result = {"content": [{"type": "text", "text": text}]}
+            line = json.dumps(
+                {"jsonrpc": "2.0", "id": request_id, "result": result}, ensure_ascii=arguments["code"]
+            )
+            sys.stdout.buffer.write(line.encode() + b"\n")
+            sys.stdout.flush()
         case "flood":
             while True:
                 sys.stdout.write("x" * 2**20)

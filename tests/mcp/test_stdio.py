@@ -2,11 +2,15 @@
 
 import asyncio
 import os
+import random
 import signal
 
 import pytest
 
-from tests.mcp.support import attempt, listed, orchestrator, take
+from counterfoil.agents import call
+from counterfoil.agents.testing import ScriptedModel
+from counterfoil.orchestrator import Limits
+from tests.mcp.support import ANN, attempt, listed, orchestrator, take
 
 pytestmark = pytest.mark.anyio
 
@@ -103,6 +107,18 @@ async def test_lines_that_are_no_messages_are_passed_over(folder, caplog):
         _, seen = await attempt(app, "write", do="chatter")
     assert seen["result"] == "x" * 500_000 and len(pids(folder)) == 1
     assert "should log to stderr" in caplog.text and "Listening" not in caplog.text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ascii_only", [1, 0])
+async def test_a_text_of_megabytes_arrives_whole_wherever_its_escapes_fall(folder, ascii_only):
+    text = "".join(random.Random(1).choices(["\\", '"', "\n", "u", "d83d", "\0", "工", "😀"], k=2_500_000))
+    (folder.path / "text").write_text(text, encoding="utf-8")
+    model = ScriptedModel([call("write", do="recite", code=ascii_only), "Done."])
+    async with orchestrator(folder.server(), model=model, limits=Limits(max_result_bytes=12_000_000)) as app:
+        run = await app.run("Go.", user=ANN)
+    arrived_whole = run.calls[0].result == text  # pytest would take minutes to show a difference
+    assert arrived_whole
 
 
 @pytest.mark.long

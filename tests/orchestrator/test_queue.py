@@ -9,7 +9,7 @@ import pytest
 from counterfoil.agents import Agent, ModelError, call
 from counterfoil.agents.testing import ScriptedModel
 from counterfoil.credentials import Principal
-from counterfoil.orchestrator import Conflict, Limits
+from counterfoil.orchestrator import Call, Conflict, Limits
 from counterfoil.store import Store, StoreError
 from tests.world import ANN, BOSS, Latch, of_type, reaches, scripted
 
@@ -273,6 +273,19 @@ async def test_a_recovered_run_is_described_as_any_other(serve, office):
         assert vars(await app.wait(run.id)) == vars(await app.get(run.id))
     assert (run.user, len(run.calls), len(run.denials), len(run.pending)) == (ANN, 1, 1, 1)
     assert not hasattr(run, "cals")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_light"), [("Go.", True), ("x" * 50_000, False)], ids=["short", "long"]
+)
+async def test_only_a_short_run_leaves_its_details_until_they_are_asked_for(serve, office, prompt, is_light):
+    def calls_in_memory():
+        return [each for each in gc.get_objects() if type(each) is Call and each.run_id == run.id]
+
+    async with serve(scripted("clerk", [call(office.get, order_id=7), "Done."], tools=[office.get])) as app:
+        run = await app.run(prompt, user=ANN)
+        assert run.output == "Done." and len(calls_in_memory()) == (0 if is_light else 1)
+        assert run == await app.get(run.id) and run.calls[0].arguments == {"order_id": 7}
 
 
 async def test_a_recovered_run_is_reported_as_waiting_though_it_is_approved_before_the_others_end(
