@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from datetime import date, time
 from decimal import Decimal
 from functools import cached_property
@@ -17,13 +16,12 @@ from counterfoil.agents.leniency import forgive
 from counterfoil.agents.places import Place, listed_values
 from counterfoil.agents.rebuilding import Build, builder
 from counterfoil.agents.schemas import Compact, branches_again, describe, kind_of
+from counterfoil.agents.twins import SEQUENCES, classes_in, has_choice, refuse_twins
 from counterfoil.agents.values import SCALARS, Unfit, is_root_model, members, plain
 from counterfoil.credentials.subschemas import Schema, alternatives, map_children, nested, within
 
 _NUMBER = re.compile(r"\s*[-+]?[\d.]+\s*")
 _AS_SENT = "x-as-sent"
-_SEQUENCES = (list, tuple, deque)
-Steps = tuple[str | int, ...]
 
 
 class Input:
@@ -61,11 +59,11 @@ class Input:
             valid = self._validate(text, drop_unknown_fields=False)
             as_json = plain(valid)
         _refuse_guesses(sent, valid)
-        meant = dict(_classes(valid))
+        meant = classes_in(valid) if self._has_choice else {}
         del valid  # two copies of a large value would make a full garbage collection stall the event loop
         rebuilt = self._build(as_json)
-        if meant:
-            _refuse_twins(meant, rebuilt)
+        if self._has_choice:
+            refuse_twins(meant, rebuilt)
         return plain(rebuilt)
 
     def settle(self, value: Any) -> Any:
@@ -86,6 +84,10 @@ class Input:
     @cached_property
     def _build(self) -> Build:
         return builder(self.annotation)
+
+    @cached_property
+    def _has_choice(self) -> bool:
+        return has_choice(self.annotation)
 
     @cached_property
     def _shown(self) -> Place:
@@ -147,31 +149,6 @@ def _is_tag(name: str, value: Any, place: Place) -> bool:
     return all(listed) and sum(value in values for values in listed) == 1
 
 
-def _classes(value: Any, path: Steps = ()) -> Iterator[tuple[Steps, type]]:
-    """The class of each model, dataclass or mapping in a value, with the steps that lead to it."""
-    if isinstance(value, set | frozenset):
-        value = sorted(value, key=lambda item: repr(plain(item)))
-    parts: Iterable[tuple[str | int, Any]] = ()
-    if isinstance(value, _SEQUENCES):
-        parts = enumerate(value)
-    elif (named := members(value)) is not None:
-        yield path, type(value)
-        parts = ((str(plain(name)), part) for name, part in named.items())  # a key may have become a date
-    for step, part in parts:
-        if type(part) not in SCALARS:
-            yield from _classes(part, (*path, step))
-
-
-def _refuse_twins(meant: Mapping[Steps, type], rebuilt: Any) -> None:
-    """JSON doesn't say which class of a union was meant, and a debit must not run as a credit."""
-    for path, built in _classes(rebuilt):
-        if not issubclass(built, Mapping) and not issubclass(meant.get(path, built), built):
-            raise TypeError(
-                f"{meant[path].__name__} and {built.__name__} have the same fields, so one "
-                "would be taken for the other. Give each a Literal tag."
-            )
-
-
 def _refuse_guesses(sent: Any, value: Any) -> None:
     """Pydantic reads true as the number 1, and 20250301 as a moment in 1970."""
     if is_root_model(value):
@@ -199,7 +176,7 @@ def _side_by_side(sent: Any, value: Any) -> Iterable[tuple[str | int, tuple[Any,
         if by_name is value:  # a dict, whose keys may have become dates or numbers
             by_name = {str(plain(key)): part for key, part in by_name.items()}
         return ((name, (part, by_name[name])) for name, part in sent.items() if name in by_name)
-    if isinstance(sent, list) and isinstance(value, _SEQUENCES):
+    if isinstance(sent, list) and isinstance(value, SEQUENCES):
         return enumerate(zip(sent, value, strict=False))
     if isinstance(sent, list) and isinstance(value, set | frozenset) and value:
         # A set doesn't say which item became which, so one that is not text stands for all.

@@ -1,11 +1,12 @@
 """Declarations that look harmless, and would give a model more than was meant."""
 
+from collections.abc import Iterable
 from datetime import date, timedelta
 from decimal import Decimal
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PositiveInt, RootModel
 
 from counterfoil.agents import Approval, CallResult, Related, ToolError, call, tool
 from counterfoil.credentials import Principal, Scope, Under
@@ -91,14 +92,41 @@ async def test_one_class_of_a_union_never_runs_as_another(holder, caplog):
 @pytest.mark.parametrize(
     ("annotation", "sent"),
     [
-        (Credit | dict[str, int], {"amount": -5}),
-        (dict[date | str, Credit | Debit], {"2025-01-01": {"amount": -5}}),
+        pytest.param(Credit | dict[str, int], {"amount": -5}, id="beside a dict"),
+        pytest.param(
+            dict[date | str, Credit | Debit], {"2025-01-01": {"amount": -5}}, id="under a date or text"
+        ),
+        pytest.param(RootModel[list[Credit]] | list[Debit], [{"amount": -5}], id="in a root model"),
+        pytest.param(list[Credit] | RootModel[list[Debit]], [{"amount": -5}], id="beside a root model"),
+        pytest.param(RootModel[PositiveInt] | int, -5, id="a root model beside a number"),
+        pytest.param(Iterable[Credit | Debit], [{"amount": -5}], id="in an iterable"),
+        pytest.param(RootModel[list[Credit | Debit]], [{"amount": -5}], id="a union in a root model"),
     ],
-    ids=["beside a dict", "under a key of two types"],
 )
 async def test_a_value_never_runs_as_a_class_that_refused_it(annotation, sent, caplog):
     results, _ = await attempt([taking(annotation)], [call("take", value=sent)])
-    assert outcomes(results) == [400] and "and Credit have the same fields" in caplog.text
+    assert outcomes(results) == [400] and "a Literal tag" in caplog.text
+
+
+class Order(BaseModel):
+    deposit: Credit = {"amount": 1}  # pydantic doesn't validate a default
+    due: date | int
+
+
+@pytest.mark.parametrize(
+    ("annotation", "sent", "received"),
+    [
+        pytest.param(Order, {"due": 3}, "Order(deposit=Credit(amount=1)", id="a loose default"),
+        pytest.param(Credit | dict[str, int], {"amount": 5}, "Credit(amount=5)", id="beside a dict"),
+        pytest.param(
+            RootModel[RootModel[int]] | date, 5, "RootModel[RootModel[int]](", id="root models in each other"
+        ),
+        pytest.param(Iterable[Credit | Debit], [{"amount": 5}], "[Credit(amount=5)]", id="in an iterable"),
+    ],
+)
+async def test_a_value_runs_as_a_class_that_accepts_it(annotation, sent, received):
+    results, _ = await attempt([taking(annotation)], [call("take", value=sent)])
+    assert outcomes(results)[0].startswith(received)
 
 
 async def test_a_static_method_does_not_shed_the_permission_of_its_class():
