@@ -26,11 +26,19 @@ def _stamp(status: os.stat_result) -> Stamp:
 def _copy_access_list(target: Path, draft: Path) -> None:
     """On a file that has one, the mode's group bits are the list's mask, and not the group's own rights."""
     if sys.platform == "linux":
-        try:
+        with _unless_it_has_no_list():
+            os.removexattr(draft, _ACCESS_LIST)  # a new file gets its folder's default list
+        with _unless_it_has_no_list():
             os.setxattr(draft, _ACCESS_LIST, os.getxattr(target, _ACCESS_LIST))
-        except OSError as error:
-            if error.errno not in (errno.ENODATA, errno.ENOTSUP):  # it has none
-                raise
+
+
+@contextmanager
+def _unless_it_has_no_list() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.ENOTSUP):
+            raise
 
 
 def _copy_access(target: Path, draft: Path) -> None:

@@ -105,17 +105,31 @@ def test_a_rotation_keeps_the_group_that_reads_the_file(path):
     assert (path.stat().st_gid, stat.S_IMODE(path.stat().st_mode)) == (group, 0o640)
 
 
-def test_a_rotation_keeps_an_access_list_whose_mask_looks_like_the_groups_right(path):
-    keys, name, nobody = Keys.load(path, create=True), "system.posix_acl_access", 2**32 - 1
-    # Linux's form of u::rw, u:1234:r, g::-, m::r, o::-
-    entries = (1, 6, nobody), (2, 4, 1234), (4, 0, nobody), (16, 4, nobody), (32, 0, nobody)
+def let_another_user_read(path, kind):
+    """Sets Linux's form of u::rwx, u:1234:r, g::-, m::r, o::-, and gives it."""
+    nobody = 2**32 - 1
+    entries = (1, 7, nobody), (2, 4, 1234), (4, 0, nobody), (16, 4, nobody), (32, 0, nobody)
     access_list = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
     try:
-        os.setxattr(path, name, access_list)
+        os.setxattr(path, f"system.posix_acl_{kind}", access_list)
     except (AttributeError, OSError):
         pytest.skip("needs a file system with Linux's access lists")
+    return access_list
+
+
+def test_a_rotation_takes_no_access_list_from_the_folder(path):
+    keys = Keys.load(path, create=True)
+    path.chmod(0o640)
+    let_another_user_read(path.parent, "default")
     keys.rotate()
-    assert os.getxattr(path, name) == access_list
+    assert "system.posix_acl_access" not in os.listxattr(path)
+
+
+def test_a_rotation_keeps_an_access_list_whose_mask_looks_like_the_groups_right(path):
+    keys = Keys.load(path, create=True)
+    access_list = let_another_user_read(path, "access")
+    keys.rotate()
+    assert os.getxattr(path, "system.posix_acl_access") == access_list
 
 
 def test_a_rotation_that_may_not_keep_the_group_lets_no_other_in_and_says_so(path, monkeypatch, caplog):
