@@ -114,8 +114,9 @@ class Run:
                 state = begin(events[0])
                 for event in events:
                     evolve(state, event)
-                stored.update(_details(state, None), events=Events(bodies))  # without the decoded ones
-                stored.pop("_bodies", None)
+                whole = stored | _details(state, None) | {"events": Events(bodies)}  # none of them decoded
+                del whole["_bodies"]
+                object.__setattr__(self, "__dict__", whole)  # at once, since another thread may be reading
             return object.__getattribute__(self, name)
 
 

@@ -102,7 +102,7 @@ class Drive:
     async def _rest(self, seconds: float) -> None:
         """With its slot, so that a long queue doesn't rush at a store that is failing."""
         self._journal, self._rest_over = None, asyncio.Event()
-        if self._driver and not self._driver.holds_results:
+        if self._driver and not self._driver.may_have_results:
             self._driver = None
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds * random.uniform(1, 1.25)):

@@ -74,8 +74,8 @@ class Driver:
                     self._spans.close()
 
     @property
-    def holds_results(self) -> bool:
-        return not self._inbox.empty
+    def may_have_results(self) -> bool:
+        return not self._inbox.empty or self._jobs.left_some_running
 
     async def save_results(self) -> None:
         """After `run` has raised a `StoreError`: try again to record what its tools returned."""

@@ -99,6 +99,7 @@ class Embedded(Dispatcher[Drive]):
                 return journal
             with self.locks.when_free(run_id) as freed:
                 await self.wait_for_change(journal.stream, journal.head, freed)
+            self.require_open()
 
     async def wait_for_room(self, tenant: str) -> None:
         place_in_queue = self.slots.request(tenant)

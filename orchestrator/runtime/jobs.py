@@ -59,6 +59,8 @@ class Jobs:
         self._awaiting_verdict: dict[Job, asyncio.Future[CallState]] = {}
         self.executing: dict[Job, CallState] = {}
         """The calls that are inside their tools."""
+        self.left_some_running = False
+        """A task has outlasted its cancellation, and may still report."""
 
     def open(self, opener: Opener) -> None:
         self._spawn(None, self._open, opener)
@@ -103,7 +105,10 @@ class Jobs:
     async def cancel_all(self) -> None:
         self.cancel(keep=lambda job: False)
         if self._cancelled:  # a tool that ignores its cancellation must not hold the run for ever
-            await asyncio.wait(self._cancelled, timeout=self._access.catalogue.limits.host_seconds)
+            _, running = await asyncio.wait(
+                self._cancelled, timeout=self._access.catalogue.limits.host_seconds
+            )
+            self.left_some_running |= bool(running)
             self._cancelled.clear()
 
     def _spawn(self, job: Job | None, work: Work, *args: Any) -> None:

@@ -158,6 +158,18 @@ async def test_closing_leaves_the_queue_for_recovery_and_tells_its_waiters(serve
         assert [run.output for run in await app.recover()] == ["hold", "for its turn", "for a slot"]
 
 
+async def test_closing_tells_those_who_wait_for_a_run_that_is_driven_elsewhere(serve, desk):
+    async with serve(desk.agent) as driving:
+        run = await driving.submit("hold")
+        await desk.holds(1)
+        async with serve(desk.agent, replays=False) as app:
+            waiter = asyncio.create_task(app.wait(run.id))
+            for _ in range(3):
+                await app.resume(run.id)  # each takes as long as the wait does to fall idle
+        with pytest.raises(Conflict, match="closing"):
+            await waiter
+
+
 async def test_two_processes_that_recover_one_queue_drive_and_return_each_run_once(serve, desk):
     async with serve(Desk().agent, limits=ONE) as app:
         ids = [(await app.submit("hold")).id for _ in range(6)]

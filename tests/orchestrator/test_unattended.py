@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
-from counterfoil.agents import call, tool
+from counterfoil.agents import ToolContext, call, tool
 from counterfoil.orchestrator import Limits, Orchestrator
 from counterfoil.store import Store, StoreError
 from tests.world import ANN, BOSS, Latch, reaches, reasons, results, scripted
@@ -52,6 +52,31 @@ async def test_a_submitted_run_goes_on_after_a_long_lock_with_the_result_it_had_
             await stopped.wait()
         run = await reaches(app, "r", "completed")
     assert (paid, run.unknown, results(clerk)[0]["result"]) == ([True], [], "paid")
+
+
+async def test_a_result_that_comes_while_its_run_rests_after_a_long_lock_is_kept(serve, db, stopped):
+    latch, reads = Latch(), []
+
+    @tool(public=True, read_only=True)
+    async def slow(ctx: ToolContext) -> str:
+        reads.append(True)
+        await latch.hold()
+        ctx.token("orders")  # which the driver then fails to log
+        with suppress(asyncio.CancelledError):
+            await stopped.wait()
+        await stopped.wait()
+        return "late"
+
+    clerk = scripted("clerk", [call(slow), "done"], tools=[slow])
+    options = {"store": Store(db, timeout=0.05), "limits": Limits(host_seconds=0.05)}
+    async with serve(clerk, **options) as app, asyncio.timeout(10):
+        await app.submit("hello", run_id="r")
+        await latch.reached.wait()
+        with locked(db):
+            latch.released.set()
+            await stopped.wait()
+        run = await reaches(app, "r", "completed")
+    assert (run.calls[0].result, reads) == ("late", [True])
 
 
 async def test_a_waiter_is_told_while_the_store_fails_and_gets_the_answer_afterwards(serve, db):
