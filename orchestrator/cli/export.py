@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import typer
 
 from counterfoil.orchestrator.cli.options import (
@@ -19,13 +17,8 @@ from counterfoil.orchestrator.cli.options import (
     command,
     tuples,
 )
-from counterfoil.orchestrator.cli.output import (
-    say,
-)
+from counterfoil.orchestrator.cli.output import say
 from counterfoil.orchestrator.cli.sources import application, find_run
-
-if TYPE_CHECKING:
-    pass
 
 commands = typer.Typer()
 

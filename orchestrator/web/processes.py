@@ -104,5 +104,6 @@ async def serve_stdio(
         return Caller(user, named.client_info.name[:MAX_CLIENT_CHARACTERS] if named else None)
 
     server = tools.server(agent, caller_of)
+    gc.freeze()  # as for HTTP
     async with stdio_server(cast(Any, lines()), anyio.wrap_file(outgoing)) as (received, to_send):
         await server.run(received, to_send, server.create_initialization_options())
