@@ -69,6 +69,7 @@ class Requests(Checker):
                 require(
                     message.call_id == expected, "Results", f"a result for {message.call_id} is misplaced"
                 )
+                require(expected in agent.calls, "Results", f"{request.conversation} holds {expected}")
                 self._check_result(agent.calls[expected], json.loads(message.content))
             else:
                 require(not due, "Results", f"{due} have no result in {request.conversation}")
