@@ -23,6 +23,7 @@ def assert_resumable(nursery, folder):
 
 
 @at_several_moments
+@pytest.mark.long
 def test_ctrl_c_pauses_the_run(nursery, tmp_path, at):
     assert nursery.do(jobs.run, tmp_path, at=at, then="ctrl-c") == {"error": "KeyboardInterrupt"}
     assert events(tmp_path)[-1]["type"] == "run.paused"

@@ -264,6 +264,7 @@ CALLS = st.sampled_from(
 @given(
     then=WORLDS, today=WORLDS, user=st.sampled_from([ANN, MIA]), calls=st.lists(CALLS, min_size=1, max_size=5)
 )
+@pytest.mark.long
 async def test_what_if_agrees_with_running_the_same_script_on_the_changed_code(
     tmp_path_factory, then, today, user, calls
 ):

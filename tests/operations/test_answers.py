@@ -27,6 +27,7 @@ async def stored(db, run_id="refund-1", **options):
         return await app.get(run_id)
 
 
+@pytest.mark.long
 async def test_an_approved_run_is_resumed_by_another_process(waiting):
     approved = await cli("approve", "ref", CALL, *BOSS, "--reason", "Fine", "--db", waiting)
     assert approved.code == 0 and "Approved refund(order_id=7, amount=500" in approved.out

@@ -339,6 +339,7 @@ def what_ran(run):
 @pytest.mark.parametrize(
     "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.long) for n in range(12, 100))]
 )
+@pytest.mark.long
 async def test_the_selected_runs_go_the_same_way_under_the_printed_proposal(seed):
     random, clock = Random(seed), Clock()
     present = {name: random.choice(PRESENT_SCOPES) for name in OWN_TOOLS}

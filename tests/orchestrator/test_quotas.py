@@ -55,6 +55,7 @@ async def left(app, user=ANN):
 
 @pytest.mark.parametrize("per", ["run", "user", "tenant"])
 @pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.long
 async def test_a_cashier_that_is_delegated_to_twenty_times_pays_once(serve, per, at_once):
     cashier = payer(call(pay, amount=100), scope=Scope(totals={"amount": 100}, max_calls=1))
     tasks = [delegate(cashier, "Pay.")] * 20
@@ -262,6 +263,7 @@ async def test_a_denial_names_the_same_missing_amount_in_every_process(serve):
 
 
 @pytest.mark.parametrize("window", [None, timedelta(hours=10)])
+@pytest.mark.long
 async def test_what_was_left_at_an_earlier_time_is_what_was_said_then(serve, clock, window):
     quota, said = Quota(per="user", window=window, totals={"amount": 1000}), {}
     async with serve(

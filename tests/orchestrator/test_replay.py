@@ -96,6 +96,7 @@ def stored_bytes(db):
 
 
 @pytest.mark.parametrize(("steps", "runs"), [(20, 5), (200, 1)])
+@pytest.mark.long
 async def test_a_trivial_step_stores_under_1500_bytes_however_long_the_run(serve, db, steps, runs):
     async def trivial(x: int) -> str:
         return f"ok {x}"

@@ -52,6 +52,7 @@ def chatty(request):
 
 
 @pytest.mark.parametrize("turns", [60, pytest.param(1000, marks=pytest.mark.long)])
+@pytest.mark.long
 async def test_a_long_session_stays_under_the_bound_warm_or_cold(serve, turns):
     sent = []
     for name, cache_bytes in ("warm", 64_000_000), ("cold", 0):

@@ -33,6 +33,7 @@ SLOW_TO_IMPORT = {"frameworks.md", "README.md"}
         if BLOCK.search(page.read_text()) and page != NOTEBOOK
     ],
 )
+@pytest.mark.long
 async def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module, text = ModuleType("example"), page.read_text()

@@ -70,6 +70,7 @@ def test_every_guarantee_holds_whatever_happens(batch):
     assert not unmet
 
 
+@pytest.mark.long
 def test_a_seed_tells_the_same_story_in_another_process():
     seeds = range(3)
     script = f"from {Simulation.__module__} import *; print(*(Simulation(s).run().digest() for s in {seeds}))"

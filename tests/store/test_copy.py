@@ -26,6 +26,7 @@ async def everything(store):
     )
 
 
+@pytest.mark.long
 async def test_a_copy_there_and_back_changes_nothing(store, tmp_path):
     async with Store(tmp_path / "source.db") as source:
         await fill(source)

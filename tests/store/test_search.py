@@ -237,6 +237,7 @@ async def test_all_streams_in_some_states_with_some_labels(store):
     assert await store.all_in_states([]) == set()
 
 
+@pytest.mark.long
 async def test_streams_in_some_states_follow_appends_and_replacements(store):
     rng, heads, expected, red = random.Random(1), {}, {}, ("colour", "red")
     for _ in range(60):

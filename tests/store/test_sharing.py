@@ -144,6 +144,7 @@ async def test_cancellation_leaks_no_lock(store):
 
 @shared
 @pytest.mark.usefixtures("store")
+@pytest.mark.long
 async def test_5000_locks_need_few_descriptors_and_a_forgotten_close_is_harmless(location):
     code = """
         import resource
