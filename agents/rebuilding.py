@@ -16,7 +16,7 @@ from pydantic import BaseModel, RootModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
 from counterfoil.agents.annotations import fields_of, options, required_keys, shared
-from counterfoil.agents.values import SCALARS, Unfit, plain
+from counterfoil.agents.values import SCALARS, Unfit, are_scalars, plain
 
 COLLECTIONS: dict[Any, type] = {
     list: list,
@@ -45,8 +45,7 @@ def builder(annotation: Any) -> Build:
     else:
         build = partial(_first_that_fits, annotation, [_builder_of_one(choice) for choice in choices])
     # Beside a date or an enum, text may stand for one of those.
-    only_scalars = all(isinstance(choice, type) and choice in SCALARS for choice in choices)
-    ready = {NoneType, *choices} if only_scalars else {NoneType}
+    ready = {NoneType, *choices} if are_scalars(choices) else {NoneType}
     return lambda value: value if type(value) in ready else build(value)
 
 

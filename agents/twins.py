@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args, get_origin
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from counterfoil.agents.annotations import fields_of, options, shared
-from counterfoil.agents.values import SCALARS, is_root_model, members, plain
+from counterfoil.agents.schemas import adapter_for
+from counterfoil.agents.values import SCALARS, are_scalars, is_root_model, members, plain
 
 SEQUENCES = (list, tuple, deque)
 Steps = tuple[str | int, ...]
@@ -21,12 +22,11 @@ def has_choice(annotation: Any) -> bool:
     met = [annotation]
     for each in met:
         choices = options(each)
-        if len(choices) > 1 and not all(isinstance(one, type) and one in SCALARS for one in choices):
+        if len(choices) > 1 and not are_scalars(choices):
             return True
         for choice in choices:
-            if hasattr(
-                get_origin(choice) or choice, "_fields"
-            ):  # a NamedTuple, whose types are not read here
+            is_named_tuple = hasattr(get_origin(choice) or choice, "_fields")
+            if is_named_tuple:  # its fields' types are not read here
                 return True
             fields = fields_of(choice)
             met += [part for part in (fields.values() if fields else get_args(choice)) if part not in met]
@@ -58,7 +58,7 @@ def refuse_twins(meant: Mapping[Position, type], rebuilt: Any) -> None:
 
 def _is_valid(value: Any) -> bool:
     try:
-        shared(TypeAdapter, type(value)).validate_json(json.dumps(plain(value)), by_alias=False, by_name=True)
+        shared(adapter_for, type(value)).validate_json(json.dumps(plain(value)), by_alias=False, by_name=True)
     except ValidationError:
         return False
     return True

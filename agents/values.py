@@ -52,6 +52,10 @@ def _field_names(cls: type) -> tuple[str, ...] | None:
     return None
 
 
+def are_scalars(annotations: abc.Iterable[Any]) -> bool:
+    return all(isinstance(one, type) and one in SCALARS for one in annotations)
+
+
 def is_root_model(value: object) -> bool:
     """Several times faster than `isinstance(value, RootModel)`."""
     return bool(getattr(type(value), "__pydantic_root_model__", False))
