@@ -89,23 +89,33 @@ async def test_one_class_of_a_union_never_runs_as_another(holder, caplog):
     assert "Debit and Credit have the same fields" in caplog.text
 
 
+TWINS, REFUSES = "Debit and Credit have the same fields", "A value that Credit refuses"
+
+
 @pytest.mark.parametrize(
-    ("annotation", "sent"),
+    ("annotation", "sent", "cause"),
     [
-        pytest.param(Credit | dict[str, int], {"amount": -5}, id="beside a dict"),
+        pytest.param(Credit | dict[str, int], {"amount": -5}, REFUSES, id="beside a dict"),
         pytest.param(
-            dict[date | str, Credit | Debit], {"2025-01-01": {"amount": -5}}, id="under a date or text"
+            dict[date | str, Credit | Debit], {"2025-01-01": {"amount": -5}}, TWINS, id="under a date or text"
         ),
-        pytest.param(RootModel[list[Credit]] | list[Debit], [{"amount": -5}], id="in a root model"),
-        pytest.param(list[Credit] | RootModel[list[Debit]], [{"amount": -5}], id="beside a root model"),
-        pytest.param(RootModel[PositiveInt] | int, -5, id="a root model beside a number"),
-        pytest.param(Iterable[Credit | Debit], [{"amount": -5}], id="in an iterable"),
-        pytest.param(RootModel[list[Credit | Debit]], [{"amount": -5}], id="a union in a root model"),
+        pytest.param(
+            RootModel[list[Credit]] | list[Debit],
+            [{"amount": -5}],
+            "RootModel[list[Credit]] refuses",
+            id="in a root model",
+        ),
+        pytest.param(
+            list[Credit] | RootModel[list[Debit]], [{"amount": -5}], TWINS, id="beside a root model"
+        ),
+        pytest.param(RootModel[PositiveInt] | int, -5, "] refuses", id="a root model beside a number"),
+        pytest.param(Iterable[Credit | Debit], [{"amount": -5}], REFUSES, id="in an iterable"),
+        pytest.param(RootModel[list[Credit | Debit]], [{"amount": -5}], TWINS, id="a union in a root model"),
     ],
 )
-async def test_a_value_never_runs_as_a_class_that_refused_it(annotation, sent, caplog):
+async def test_a_value_never_runs_as_a_class_that_refused_it(annotation, sent, cause, caplog):
     results, _ = await attempt([taking(annotation)], [call("take", value=sent)])
-    assert outcomes(results) == [400] and "a Literal tag" in caplog.text
+    assert outcomes(results) == [400] and cause in caplog.text and "a Literal tag" in caplog.text
 
 
 class Order(BaseModel):

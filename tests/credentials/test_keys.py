@@ -106,9 +106,9 @@ def test_a_rotation_keeps_the_group_that_reads_the_file(path):
 
 
 def let_another_user_read(path, kind):
-    """Sets Linux's form of u::rwx, u:1234:r, g::-, m::r, o::-, and gives it."""
+    """Sets Linux's form of u::rw, u:1234:r, g::-, m::r, o::-, and gives it."""
     nobody = 2**32 - 1
-    entries = (1, 7, nobody), (2, 4, 1234), (4, 0, nobody), (16, 4, nobody), (32, 0, nobody)
+    entries = (1, 6, nobody), (2, 4, 1234), (4, 0, nobody), (16, 4, nobody), (32, 0, nobody)
     access_list = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
     try:
         os.setxattr(path, f"system.posix_acl_{kind}", access_list)

@@ -336,9 +336,7 @@ def what_ran(run):
     return [grant.agent for grant in run.grants], [(c.grant, c.tool, c.arguments) for c in run.calls]
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.long) for n in range(12, 100))]
-)
+@pytest.mark.parametrize("seed", range(100))
 @pytest.mark.long
 async def test_the_selected_runs_go_the_same_way_under_the_printed_proposal(seed):
     random, clock = Random(seed), Clock()

@@ -51,7 +51,7 @@ def chatty(request):
     return "An answer. " * dice.randrange(1, 9)
 
 
-@pytest.mark.parametrize("turns", [60, pytest.param(1000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("turns", [60, 1000])
 @pytest.mark.long
 async def test_a_long_session_stays_under_the_bound_warm_or_cold(serve, turns):
     sent = []

@@ -41,16 +41,21 @@ def payer(latch, paid):
     return scripted("clerk", [call(pay), "done"], tools=[pay])
 
 
+async def run_through_a_lock(app, db, latch, stopped):
+    """The database is locked from when the latch opens until the run has stopped."""
+    await app.submit("hello", run_id="r")
+    await latch.reached.wait()
+    with locked(db):
+        latch.released.set()
+        await stopped.wait()
+    return await reaches(app, "r", "completed")
+
+
 async def test_a_submitted_run_goes_on_after_a_long_lock_with_the_result_it_had_in_hand(serve, db, stopped):
     latch, paid = Latch(), []
     clerk = payer(latch, paid)
     async with serve(clerk, store=Store(db, timeout=0.05)) as app, asyncio.timeout(10):
-        await app.submit("hello", run_id="r")
-        await latch.reached.wait()
-        with locked(db):
-            latch.released.set()
-            await stopped.wait()
-        run = await reaches(app, "r", "completed")
+        run = await run_through_a_lock(app, db, latch, stopped)
     assert (paid, run.unknown, results(clerk)[0]["result"]) == ([True], [], "paid")
 
 
@@ -70,12 +75,7 @@ async def test_a_result_that_comes_while_its_run_rests_after_a_long_lock_is_kept
     clerk = scripted("clerk", [call(slow), "done"], tools=[slow])
     options = {"store": Store(db, timeout=0.05), "limits": Limits(host_seconds=0.05)}
     async with serve(clerk, **options) as app, asyncio.timeout(10):
-        await app.submit("hello", run_id="r")
-        await latch.reached.wait()
-        with locked(db):
-            latch.released.set()
-            await stopped.wait()
-        run = await reaches(app, "r", "completed")
+        run = await run_through_a_lock(app, db, latch, stopped)
     assert (run.calls[0].result, reads) == ("late", [True])
 
 

@@ -21,14 +21,13 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 NOTEBOOK = DOCS / "recipes/notebook.md"
 WALKTHROUGHS = [page for page in PAGES if re.search(r"^```py\b", page.read_text(), re.MULTILINE)]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-SLOW_TO_IMPORT = {"frameworks.md", "README.md"}
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.long] if page.name in SLOW_TO_IMPORT else [])
+        pytest.param(page, id=page.name)
         for page in PAGES
         if BLOCK.search(page.read_text()) and page != NOTEBOOK
     ],
